@@ -1,0 +1,139 @@
+"""Checks on arguments, with errors that say what to write instead."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import inf
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+def seconds(what: str, value: float, *, zero: bool = True, forever: bool = True) -> float:
+    """Return `value` if it is a usable length of time."""
+    if type(value) is bool or not isinstance(value, (float, int)):
+        raise TypeError(f"{what} must be a number of seconds, such as {what}=5, not {value!r}")
+    if not value >= 0:  # written this way to catch NaN too
+        raise ValueError(f"{what} must be a number of seconds, not negative or NaN: got {value!r}")
+    if value == 0 and not zero:
+        raise ValueError(f"{what} must be more than 0 seconds, such as {what}=5")
+    if value == inf and not forever:
+        raise ValueError(f"{what} must be finite, such as {what}=5")
+    return value
+
+
+def count(what: str, value: int | None, *, least: int) -> None:
+    """Accept None or a whole number from `least` up."""
+    if value is None:
+        return
+    if type(value) is not int:
+        raise TypeError(f"{what} must be a whole number or None, not {value!r}")
+    if value < least:
+        raise ValueError(f"{what} must be at least {least}, or None: got {value}")
+
+
+def instance(what: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{what} must be a {kind.__name__}(...), not {value!r}")
+
+
+def several(what: str, values: Iterable[T], kind: type) -> tuple[T, ...]:
+    """Return `values` as a tuple, if each is a `kind`."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(
+            f"{what} takes a list of {kind.__name__} objects: write {what}=[...], not {values!r}"
+        )
+    result = tuple(values)
+    for value in result:
+        instance(f"each item of {what}", value, kind)
+    return result
+
+
+def function(what: str, fn: object) -> None:
+    """Accept something to call, and spot the result of calling it too early."""
+    if callable(fn):
+        return
+    if inspect.iscoroutine(fn):
+        fn.close()  # or a "never awaited" warning would follow the real message
+        raise TypeError(
+            f"{what} must be a function, but got a coroutine object: write {fn.__name__}, "
+            f"or functools.partial({fn.__name__}, ...), instead of {fn.__name__}(...)"
+        )
+    raise TypeError(f"{what} must be a function, not {fn!r}")
+
+
+def name_for(fn: object, name: str | None) -> str:
+    """Return `name`, or by default the function's."""
+    if name is None:
+        while isinstance(fn, partial):
+            fn = fn.func
+        return getattr(fn, "__name__", type(fn).__name__)
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    if not name:
+        raise ValueError("name must not be empty; leave it out to use the function's name")
+    return name
+
+
+class Parameters(NamedTuple):
+    """The parameters of a callable that are still unbound."""
+
+    positional: tuple[str, ...]
+    keywords: frozenset[str]
+    required: frozenset[str]
+    takes_any_keyword: bool
+    is_wrapped: bool = False
+    is_async_generator: bool = False
+
+
+_known: dict[object, Parameters] = {}
+
+
+def parameters(fn: Callable[..., Any]) -> Parameters:
+    if isinstance(fn, partial):
+        inner = parameters(fn.func)
+        bound = {*inner.positional[: len(fn.args)], *fn.keywords}
+        return inner._replace(
+            positional=tuple(name for name in inner.positional if name not in bound),
+            keywords=inner.keywords - bound,
+            required=inner.required - bound,
+        )
+    if type(fn) is not FunctionType or fn.__dict__:
+        return _inspect(fn)
+    # inspect.signature costs half as much as a whole task, so plain functions
+    # share an answer with all others made from the same code.
+    key = (fn.__code__, len(fn.__defaults__ or ()), *(fn.__kwdefaults__ or ()))
+    found = _known.get(key)
+    if found is None:
+        found = _known[key] = _inspect(fn)
+    return found
+
+
+def _inspect(fn: Callable[..., Any]) -> Parameters:
+    try:
+        every = inspect.signature(fn).parameters.values()
+    except ValueError:  # some built-ins have no signature
+        return Parameters((), frozenset(), frozenset(), takes_any_keyword=True)
+    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return Parameters(
+        tuple(p.name for p in named if p.kind is not p.KEYWORD_ONLY),
+        frozenset(p.name for p in named if p.kind is not p.POSITIONAL_ONLY),
+        frozenset(p.name for p in named if p.default is p.empty),
+        any(p.kind is p.VAR_KEYWORD for p in every),
+        hasattr(fn, "__wrapped__"),
+        inspect.isasyncgenfunction(fn),
+    )
+
+
+def takes_value(what: str, fn: Callable[..., Any]) -> bool:
+    """Tell whether a callback or probe asks for its service's value."""
+    function(what, fn)
+    found = parameters(fn)
+    if found.required - set(found.positional[:1]):
+        raise TypeError(
+            f"{what} may require one positional parameter, the service's value, but "
+            f"{name_for(fn, None)} requires {', '.join(sorted(found.required))}: "
+            "bind the others with functools.partial"
+        )
+    return bool(found.required)

@@ -1,0 +1,92 @@
+"""The doorway into user code.
+
+Bookkeeping is protected from Ctrl-C, and protection passes down the call stack. So all
+user code is entered through a function here, which lifts it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import trio
+from trio.lowlevel import disable_ki_protection, enable_ki_protection
+
+from ._token import StopToken
+
+if TYPE_CHECKING:
+    from ._monitor import Monitor
+    from ._supervisor import Supervisor
+
+# On whose behalf the current task runs.
+OWNER: ContextVar[Supervisor | Monitor | None] = ContextVar("trio_lifecycle", default=None)
+
+
+@disable_ki_protection
+async def call_back(fn: Callable[..., object], *args: object) -> object:
+    """Call a stop callback or a probe, sync or async."""
+    result = fn(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+class Attempt:
+    """One run of a service. It is also that run's `task_status`."""
+
+    __slots__ = ("_announced", "_may_leave", "_supervisor", "scope", "task", "token")
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._announced = False
+        self._may_leave = trio.Event() if supervisor.spec.kind == "resource" else None
+        self.scope = trio.CancelScope()
+        self.task = trio.lowlevel.current_task()
+        self.token = StopToken(supervisor.note_cut_short) if supervisor.spec.takes_token else None
+
+    def __repr__(self) -> str:
+        return f"<task status of service {self._supervisor.name!r}>"
+
+    @enable_ki_protection
+    def started(self, value: object = None) -> None:
+        if self._announced:
+            raise RuntimeError("task_status.started() was called twice")
+        self._announced = True
+        self._supervisor.on_ready(self, value)
+
+    def let_leave(self) -> None:
+        """Let a resource close. Its token fires sooner, while a callback may still use it."""
+        if self._may_leave is not None:
+            self._may_leave.set()
+
+    @disable_ki_protection
+    async def call(self) -> object:
+        spec = self._supervisor.spec
+        if self._may_leave is not None:
+            manager = spec.fn(**self._arguments())
+            if not hasattr(manager, "__aenter__"):
+                raise TypeError(
+                    f"resource {spec.name!r} needs an async context manager, but got {manager!r}"
+                )
+            async with manager as value:
+                self.started(value)
+                await self._may_leave.wait()
+            return None
+        running = spec.fn(**self._arguments())
+        if not inspect.isawaitable(running):
+            hint = "use resource()" if hasattr(running, "__aenter__") else "write `async def`"
+            raise TypeError(
+                f"{spec.name!r} is not an async function, it returned {running!r}: {hint}, "
+                "or for blocking code use adapters.thread()"
+            )
+        return await running
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {}
+        if self._supervisor.spec.takes_status:
+            arguments["task_status"] = self
+        if self.token is not None:
+            arguments["stop_token"] = self.token
+        for keyword, provider in self._supervisor.providers.items():
+            arguments[keyword] = provider.value
+        return arguments

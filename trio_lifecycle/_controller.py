@@ -1,0 +1,321 @@
+"""The public face of a lifecycle, and the sequence of its life."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import MappingProxyType, TracebackType
+from typing import Any, Self, TypeVar, cast
+
+import trio
+from trio.lowlevel import currently_ki_protected, enable_ki_protection
+
+from . import _arguments, _health, _signals
+from ._body import Body
+from ._budget import RESERVE, Budget
+from ._calls import OWNER
+from ._check import Check, Health
+from ._conductor import Conductor
+from ._crew import Crew
+from ._diagram import diagram
+from ._errors import split_cancelled
+from ._ledger import BODY
+from ._report import Event, Failure, Interrupted, Report, Statistics
+from ._service import Service
+from ._states import State, Trigger
+from ._token import Shutdown, StopToken
+
+T = TypeVar("T")
+
+
+def lifecycle(
+    *services: Service[Any],
+    shutdown_timeout: float = 8.0,
+    drain_delay: float = 0.0,
+    signals: bool | Iterable[int] = False,
+    checks: Iterable[Check] = (),
+) -> Controller:
+    """Make a controller for these services. Nothing runs until it is entered or run.
+
+    Args:
+        services: What to run. By default they start in this order, and stop in reverse.
+        shutdown_timeout: The budget: seconds from the trigger to ``STOPPED``.
+        drain_delay: How long everything keeps serving after readiness turns false.
+            It is part of the budget, and may be four fifths of it at most.
+        signals: ``True`` to shut down on SIGINT and SIGTERM, or a collection of signals.
+        checks: Health checks that belong to no one service.
+    """
+    _arguments.seconds("shutdown_timeout", shutdown_timeout, zero=False)
+    _arguments.seconds("drain_delay", drain_delay, forever=False)
+    if drain_delay > shutdown_timeout * (1 - RESERVE) * (1 + 1e-9):  # 2.4 and 3 must pass
+        raise ValueError(
+            f"drain_delay ({drain_delay:g}) may be four fifths of shutdown_timeout "
+            f"({shutdown_timeout:g}) at most, since it is part of that budget: "
+            f"raise shutdown_timeout to {drain_delay / (1 - RESERVE):g} or more"
+        )
+    checks = _arguments.several("checks", checks, Check)
+    return Controller(services, checks, shutdown_timeout, drain_delay, _signals.chosen(signals))
+
+
+def current_controller() -> Controller:
+    """Return the innermost controller, from any task of a service, callback or probe."""
+    owner = OWNER.get()
+    if owner is None:
+        raise RuntimeError(
+            "current_controller() was called outside any service; "
+            "in the body of a block, write `async with lifecycle(...) as app`"
+        )
+    return owner.crew.controller
+
+
+class Controller:
+    """Runs a set of services, once. Make one with :func:`lifecycle`.
+
+    ``async with app`` enters once all services are ready, and leaving it stops them.
+    If a shutdown cancels the body or keeps it from being entered, and there is no error to
+    raise, the block raises :exc:`Interrupted`.
+    """
+
+    def __init__(
+        self,
+        _services: tuple[Service[Any], ...],
+        _checks: tuple[Check, ...],
+        _timeout: float,
+        _drain_delay: float,
+        _signal_numbers: _signals.Signals,
+        /,
+    ) -> None:
+        self._crew = Crew(self, _services, _checks, _timeout, self._on_deadline)
+        self._body = Body()
+        self._signals = _signals.SignalHandler(_signal_numbers, self._on_signal)
+        self._conductor = Conductor(self._crew, self._body, _drain_delay, self._signals.restore)
+        self._trio: trio.lowlevel.TrioToken | None = None
+        self._early_stop: Shutdown | None = None
+        # Told how long the budget has left, without the loop's help: it may be blocked.
+        self._watchdog: Callable[[float], None] = lambda seconds: None
+
+    def __repr__(self) -> str:
+        return f"<Controller of {len(self._crew.supervisors)} services, {self.state.value}>"
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Self:
+        if not await self._start():
+            await self._finish(None, interrupted=True)
+        return self
+
+    @enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        raised: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        by_us = self._body.leave()
+        if isinstance(raised, GeneratorExit):  # an async generator's way to leave a block
+            raised = None
+        await self._finish(raised, interrupted=False, cancelled_by_us=by_us)
+
+    @enable_ki_protection
+    async def run(
+        self, *, task_status: trio.TaskStatus[Controller] = trio.TASK_STATUS_IGNORED
+    ) -> Report:
+        """Run until shutdown, and return the report, even after an interrupted start.
+
+        ``await nursery.start(app.run)`` returns this controller once the start is over.
+        Later calls join the first, which alone raises the services' errors.
+        """
+        if self.state is not State.NEW:
+            self._refuse_insiders("run")
+            await self._crew.start_is_over.wait()
+            task_status.started(self)
+            return await self.wait()
+        try:
+            async with self:
+                task_status.started(self)
+                return await self.wait()
+        except Interrupted as interrupted:
+            task_status.started(self)
+            return interrupted.report
+
+    def stop(self, reason: str = "") -> None:
+        """Trigger the shutdown. It never blocks, and is safe from any thread at any time."""
+        # Under protection we may be a signal or log handler that has cut into our own bookkeeping.
+        self._stop(Shutdown(Trigger.STOP, str(reason)), now=not currently_ki_protected())
+
+    @enable_ki_protection
+    def _stop(self, cause: Shutdown, *, now: bool) -> None:
+        # Written before `_trio` is read; `_start` does the reverse, so one sees the other.
+        self._early_stop = self._early_stop or cause
+        if self._trio is None:
+            return
+        if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._trio:
+            self._body.note_stop_call()
+            if now:
+                self._crew.trigger(cause)
+        if self._crew.cause is None:
+            self._trigger_soon(self._trio, cause)
+
+    def _trigger_soon(self, token: trio.lowlevel.TrioToken, cause: Shutdown) -> None:
+        self._watchdog(self._crew.timeout)
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(self._crew.trigger, cause, self._crew.now())
+
+    @enable_ki_protection
+    async def wait(self) -> Report:
+        """Wait until ``STOPPED``, and return the report.
+
+        Raises:
+            RuntimeError: If called from one of its own services, callbacks or probes.
+        """
+        self._refuse_insiders("wait")
+        with self._body.waiting():
+            await self._conductor.stopped.wait()
+        return cast(Report, self.report)
+
+    async def wait_unwound(self) -> Report:
+        """Like :meth:`wait`, but also wait for abandoned work, however long that takes."""
+        report = await self.wait()
+        await self._crew.unwound.wait()
+        return report
+
+    @property
+    def state(self) -> State:
+        """Where it is."""
+        return self._crew.state
+
+    @property
+    def token(self) -> StopToken:
+        """A token that fires the moment shutdown is triggered."""
+        return self._crew.token
+
+    @property
+    def report(self) -> Report | None:
+        """The report; ``None`` until ``STOPPED``."""
+        return self._conductor.report
+
+    def value(self, service: Service[T]) -> T:
+        """Return the current value of a service. A job keeps its result after the end.
+
+        Raises:
+            LookupError: If the service is not one of this lifecycle's.
+            RuntimeError: If it has no value now.
+        """
+        _arguments.instance("the argument of value()", service, Service)
+        if service not in self._crew.graph.index:
+            raise LookupError(f"{service.name!r} is not one of this lifecycle's services")
+        supervisor = self._crew.supervisors[self._crew.graph.index[service]]
+        if not (supervisor.finished or (supervisor.busy and supervisor.ready_at is not None)):
+            raise RuntimeError(f"{service.name!r} has no value: it is {supervisor.state.value}")
+        return cast(T, supervisor.value)
+
+    @enable_ki_protection
+    def errors(self) -> trio.MemoryReceiveChannel[Failure]:
+        """Return a new channel of errors from now on. It closes when the shutdown completes."""
+        return self._crew.ledger.failures.subscribe()
+
+    @enable_ki_protection
+    def events(self) -> trio.MemoryReceiveChannel[Event]:
+        """Return a new channel of state changes from now on. It closes like :meth:`errors`."""
+        return self._crew.ledger.events.subscribe()
+
+    def statistics(self) -> Statistics:
+        """Return a snapshot. It may be taken from any thread."""
+        crew = self._crew
+        checks = {m.name: result for m in crew.monitors if (result := m.result())}
+        dropped = crew.ledger.events.dropped + crew.ledger.failures.dropped
+        return Statistics(crew.state, crew.statistics(), MappingProxyType(checks), dropped)
+
+    def diagram(self) -> str:
+        """Return the order graph, with each service's state, as a Mermaid flowchart."""
+        return diagram(self._crew)
+
+    @enable_ki_protection
+    async def readiness(self) -> Health:
+        """Tell whether to send it work: it is running, and critical services and checks pass."""
+        return await _health.ask(self._crew, "readiness")
+
+    @enable_ki_protection
+    async def liveness(self) -> Health:
+        """Tell whether to let the process live: only a ``liveness=True`` check says no."""
+        return await _health.ask(self._crew, "liveness")
+
+    @enable_ki_protection
+    async def health(self) -> Health:
+        """Return the full view: every service and every check."""
+        return await _health.ask(self._crew, "health")
+
+    async def _start(self) -> bool:
+        """Start the services, and enter the body if they all get ready."""
+        crew = self._crew
+        if crew.state is not State.NEW:
+            raise RuntimeError(
+                "a controller runs once: call lifecycle(...) again, with the same services "
+                "if you like, or join this one with `await app.wait()`"
+            )
+        self._signals.check()
+        crew.enter()
+        self._trio = trio.lowlevel.current_trio_token()
+        self._signals.install()
+        if self._early_stop is not None:
+            crew.trigger(self._early_stop)
+        self._nursery_manager = trio.open_nursery()
+        nursery = await self._nursery_manager.__aenter__()
+        nursery.start_soon(self._conductor.conduct, nursery, name="trio_lifecycle conductor")
+        try:
+            await crew.start_is_over.wait()
+        except BaseException as raised:
+            await self._finish(raised, interrupted=True)
+        if crew.cause is not None and crew.cause.trigger is not Trigger.COMPLETED:
+            return False
+        self._body.enter()
+        return True
+
+    async def _finish(
+        self, raised: BaseException | None, *, interrupted: bool, cancelled_by_us: bool = False
+    ) -> None:
+        """See the shutdown through, and raise what the block must raise."""
+        crew, conductor = self._crew, self._conductor
+        cancelled, error = split_cancelled(raised)
+        if cancelled is not None:
+            crew.ledger.displaced(BODY, cancelled)
+        if error is not None:
+            conductor.body_failed(error)
+        conductor.complete()
+        while not conductor.stopped.is_set():
+            try:
+                with trio.CancelScope(shield=True):
+                    await conductor.stopped.wait()
+            except KeyboardInterrupt as interrupt:  # Trio delivers it through any shield
+                conductor.interrupted(interrupt)
+        try:
+            await self._nursery_manager.__aexit__(None, None, None)
+        except BaseExceptionGroup as group:
+            conductor.body_failed(group)
+        if (to_raise := crew.ledger.exception()) is not None:
+            if to_raise is raised:
+                raise raised
+            raise to_raise from to_raise.__cause__
+        if cancelled is not None and not cancelled_by_us:
+            raise cancelled
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if interrupted or cancelled is not None:
+            raise Interrupted(cast(Report, self.report)) from cancelled
+
+    def _refuse_insiders(self, method: str) -> None:
+        owner = OWNER.get()
+        if owner is not None and self._crew in owner.crew.lineage():
+            raise RuntimeError(
+                f"{owner.name!r} called {method}() on a lifecycle that is waiting for it: "
+                "use `await stop_token.wait()` or `await app.token.wait()` instead"
+            )
+
+    def _on_deadline(self, budget: Budget) -> None:
+        self._watchdog(budget.deadline - self._crew.now())
+        self._conductor.follow(budget)
+
+    def _on_signal(self, name: str, is_second: bool) -> None:
+        assert self._trio is not None
+        self._trigger_soon(self._trio, Shutdown(Trigger.SIGNAL, name))
+        if is_second:
+            self._watchdog(0)
+            self._trio.run_sync_soon(self._crew.force, f"a second signal ({name}) ended the budget")

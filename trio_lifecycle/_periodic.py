@@ -1,0 +1,48 @@
+"""A service that calls a function at a steady beat."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from typing import Unpack
+
+import trio
+
+from . import _arguments
+from ._log import log
+from ._service import Options, Service, check_call
+from ._token import StopToken
+
+
+def periodic(
+    fn: Callable[..., Awaitable[object]], *, every: float, **options: Unpack[Options]
+) -> Service[None]:
+    """Make a service that calls ``await fn()`` at its launch and then ``every`` seconds.
+
+    The beat does not drift, and calls never overlap: beats missed during a long call are
+    skipped, with a warning. A call in progress at its turn to stop may finish. An error is
+    the service's failure. It takes the options of :class:`Service`; ``fn`` gets the
+    ``needs``, and the ``stop_token`` if it names one.
+    """
+    _arguments.function("fn", fn)
+    _arguments.seconds("every", every, zero=False, forever=False)
+    name = options["name"] = _arguments.name_for(fn, options.get("name"))
+
+    async def beat(*, stop_token: StopToken, **needs: object) -> None:
+        if takes_token:
+            needs["stop_token"] = stop_token
+        start = trio.current_time()
+        count = 0
+        while not stop_token.cancelled:
+            await fn(**needs)
+            # The allowance keeps rounding from costing a call of exactly `every` its next beat.
+            following = max(count + 1, math.ceil((trio.current_time() - start) / every - 1e-9))
+            if skipped := following - count - 1:
+                text = "%r fell behind, and skips %d of its beats"
+                log(logging.WARNING, name, "beats_skipped", text, name, skipped)
+            count = following
+            with stop_token.scope():
+                await trio.sleep_until(start + count * every)
+
+    service: Service[None] = Service(beat, **options)
+    _, takes_token = check_call("job", fn, name, options.get("needs", {}))
+    return service

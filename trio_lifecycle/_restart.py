@@ -1,0 +1,73 @@
+"""When a failed service is worth another run."""
+
+from dataclasses import dataclass
+
+from . import _arguments
+from ._backoff import Backoff, delay
+from ._errors import EXITS, leaves
+
+
+@dataclass(frozen=True)
+class Restart:
+    """A service's restart policy.
+
+    Args:
+        limit: How many restarts in a row are allowed; ``None`` for no limit.
+        backoff: The delays before them.
+        reset_after: Being ready and healthy for this many seconds resets the count
+            and the backoff.
+        on: The exception class, or tuple of them, worth a restart. A group is worth
+            one if all the errors in it are.
+        unhealthy_after: Also restart after this many bad results in a row from one of
+            the service's interval checks.
+    """
+
+    limit: int | None = None
+    backoff: Backoff = Backoff()  # noqa: RUF009  (it is frozen)
+    reset_after: float = 30.0
+    on: type[BaseException] | tuple[type[BaseException], ...] = Exception
+    unhealthy_after: int | None = None
+
+    def __post_init__(self) -> None:
+        _arguments.count("limit", self.limit, least=0)
+        _arguments.instance("backoff", self.backoff, Backoff)
+        _arguments.seconds("reset_after", self.reset_after)
+        _arguments.count("unhealthy_after", self.unhealthy_after, least=1)
+        for kind in self.on if isinstance(self.on, tuple) else (self.on,):
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise TypeError(
+                    f"on must be an exception class or a tuple of them, not {self.on!r}"
+                )
+            if issubclass(kind, EXITS):
+                raise ValueError(f"{kind.__name__} is never restarted: take it out of on=")
+        if self.on == () and self.unhealthy_after is None:
+            raise ValueError("on=() restarts nothing: name an exception, or set unhealthy_after")
+
+
+class Streak:
+    """One service's failures in a row, judged by its policy."""
+
+    def __init__(self, policy: Restart) -> None:
+        self.policy = policy
+        self._count = 0
+        self._healthy_since: float | None = None
+
+    def covers(self, error: BaseException) -> bool:
+        on = self.policy.on
+        return all(isinstance(leaf, on) and not isinstance(leaf, EXITS) for leaf in leaves(error))
+
+    def healthy(self, now: float) -> None:
+        if self._healthy_since is None:
+            self._healthy_since = now
+
+    def unhealthy(self, now: float) -> None:
+        if self._healthy_since is not None and now - self._healthy_since >= self.policy.reset_after:
+            self._count = 0
+        self._healthy_since = None
+
+    def next_delay(self) -> float | None:
+        """Count a failure. Return the wait before the restart, or None at the limit."""
+        if self._count == self.policy.limit:
+            return None
+        self._count += 1
+        return delay(self.policy.backoff, self._count - 1)

@@ -1,0 +1,265 @@
+"""Descriptions of services."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from math import inf
+from types import MappingProxyType
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+import trio
+
+from . import _arguments
+from ._check import Check
+from ._restart import Restart
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+Kind = Literal["service", "resource", "job"]
+
+_NO_NEEDS: Mapping[str, Service[Any]] = MappingProxyType({})
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Service`, for the functions that pass them on."""
+
+    name: str | None
+    needs: Mapping[str, Service[Any]]
+    after: Iterable[Service[Any]] | None
+    stop: Callable[..., object] | None
+    graceful: bool | None
+    start_timeout: float
+    stop_timeout: float
+    critical: bool
+    main: bool
+    restart: Restart | None
+    checks: Iterable[Check]
+
+
+class Spec(NamedTuple):
+    """A service's checked arguments, with the defaults worked out."""
+
+    kind: Kind
+    fn: Callable[..., Any]
+    name: str
+    needs: Mapping[str, Service[Any]]
+    after: tuple[Service[Any], ...] | None
+    stop: Callable[..., object] | None
+    graceful: bool
+    start_timeout: float
+    stop_timeout: float
+    critical: bool
+    main: bool
+    restart: Restart | None
+    checks: tuple[Check, ...]
+    takes_status: bool
+    takes_token: bool
+    stop_takes_value: bool
+
+
+class _Announces(Protocol[T_co]):
+    def __call__(
+        self, *args: Any, task_status: trio.TaskStatus[T_co], **kwargs: Any
+    ) -> Awaitable[object]: ...
+
+
+class Service(Generic[T_co]):
+    """An immutable description of a service, usable in many lifecycles.
+
+    ``Service[T]`` has a value of type ``T``.
+
+    Args:
+        run: An async function that runs until it is asked to stop. If it names
+            ``task_status``, it is ready at ``task_status.started(value)``; otherwise at
+            launch. If it names ``stop_token``, it gets a :class:`StopToken` that fires at
+            its turn to stop.
+        name: Unique among a lifecycle's services and checks. Default: the function's.
+        needs: ``{keyword: service}``. It waits for each, and gets its value as that keyword.
+        after: What else it waits for. Default: every service listed before it.
+        stop: A callback, sync or async, run at its turn to stop if it was ever ready. If
+            it requires one positional parameter, it gets the service's value.
+        graceful: Whether to wait for ``run`` to return before cancelling it. Default: true
+            if it takes ``stop_token`` or has a ``stop``.
+        start_timeout: If it is not ready after this many seconds, it is cancelled and fails
+            with :exc:`TimeoutError`.
+        stop_timeout: A cap on the callback and the graceful wait together.
+        critical: If false, its failure is logged and reported, but the lifecycle goes on.
+        main: If true it may return, and the lifecycle completes when all such have.
+        restart: A :class:`Restart` policy. By default its first failure is final.
+        checks: Its health checks.
+    """
+
+    __slots__ = ("_spec",)
+
+    @overload
+    def __init__(self, run: _Announces[T_co], **options: Unpack[Options]) -> None: ...
+
+    @overload
+    def __init__(
+        self: Service[Any], run: Callable[..., Awaitable[object]], **options: Unpack[Options]
+    ) -> None: ...
+
+    def __init__(self, run: Callable[..., Any], **options: Unpack[Options]) -> None:
+        self._spec: Spec = _specify("service", run, **options)
+
+    @property
+    def name(self) -> str:
+        """Its name in logs, reports and health results."""
+        return self._spec.name
+
+    def __repr__(self) -> str:
+        return f"<Service {self.name!r}>"
+
+
+def resource(
+    open: Callable[..., AbstractAsyncContextManager[T]], **options: Unpack[Options]
+) -> Service[T]:
+    """Make a service of the async context manager that ``open()`` returns.
+
+    It is entered and left in one task, and its value is what it yields. At its turn it is
+    left normally, even after another service's failure, so it suits a pool and not a
+    transaction. It takes the options of :class:`Service`.
+    """
+    # Checked first, since what @asynccontextmanager returns is also callable.
+    if isinstance(open, AbstractAsyncContextManager):
+        raise TypeError(
+            "resource() takes a function that makes a context manager, so that it can run "
+            f"again, not {open!r} itself: write resource(lambda: ..., name=...)"
+        )
+    if inspect.iscoroutinefunction(open):
+        raise TypeError(
+            f"{_arguments.name_for(open, None)} is an async function, and resource() needs a "
+            "context manager: await it inside an @asynccontextmanager function, or use job()"
+        )
+    return _service(_specify("resource", open, **options))
+
+
+def job(fn: Callable[..., Awaitable[T]], **options: Unpack[Options]) -> Service[T]:
+    """Make a service that is ready when ``fn`` returns; its value is the result.
+
+    It takes the options of :class:`Service`.
+    """
+    return _service(_specify("job", fn, **options))
+
+
+def _service(spec: Spec) -> Service[Any]:
+    service: Service[Any] = object.__new__(Service)
+    service._spec = spec
+    return service
+
+
+def _specify(
+    kind: Kind,
+    fn: Callable[..., Any],
+    /,
+    *,
+    name: str | None = None,
+    needs: Mapping[str, Service[Any]] = _NO_NEEDS,
+    after: Iterable[Service[Any]] | None = None,
+    stop: Callable[..., object] | None = None,
+    graceful: bool | None = None,
+    start_timeout: float = inf,
+    stop_timeout: float = inf,
+    critical: bool = True,
+    main: bool = False,
+    restart: Restart | None = None,
+    checks: Iterable[Check] = (),
+    **unknown: object,
+) -> Spec:
+    if unknown:
+        raise TypeError(
+            f"a service has no option {min(unknown)!r}; its options are "
+            f"{', '.join(Options.__annotations__)}. To pass arguments, use functools.partial"
+        )
+    _arguments.function(f"a {kind}", fn)
+    name = _arguments.name_for(fn, name)
+    if needs is not _NO_NEEDS:
+        needs = _check_needs(needs)
+    if after is not None and after != ():
+        after = _arguments.several("after", after, Service)
+    if checks != ():
+        checks = _arguments.several("checks", checks, Check)
+    takes_status, takes_token = check_call(kind, fn, name, needs)
+    if graceful is None:
+        graceful = takes_token or stop is not None or kind == "resource"
+
+    if start_timeout != inf:
+        _arguments.seconds("start_timeout", start_timeout)
+        if kind == "service" and not takes_status:
+            raise ValueError(
+                f"start_timeout would do nothing: {name!r} is ready at launch, since it takes "
+                "no task_status. Give it that parameter, and call task_status.started()"
+            )
+    if stop_timeout != inf:
+        _arguments.seconds("stop_timeout", stop_timeout)
+        if stop is None and not graceful:
+            raise ValueError(
+                f"stop_timeout would do nothing: {name!r} is cancelled as soon as its turn comes. "
+                "Give it a stop_token parameter, a stop callback or graceful=True"
+            )
+    if restart is not None:
+        _arguments.instance("restart", restart, Restart)
+        if restart.unhealthy_after and all(check.interval is None for check in checks):
+            raise ValueError(
+                f"unhealthy_after would do nothing: {name!r} has no interval check. "
+                "Add checks=[Check(probe, interval=...)]"
+            )
+    stop_takes_value = stop is not None and _arguments.takes_value("stop", stop)
+    return Spec(
+        kind, fn, name, needs, after, stop, graceful, start_timeout, stop_timeout,
+        critical, main, restart, checks, takes_status, takes_token, stop_takes_value,
+    )  # fmt: skip
+
+
+def _check_needs(needs: Mapping[str, Service[Any]]) -> Mapping[str, Service[Any]]:
+    if not isinstance(needs, Mapping) or not all(isinstance(key, str) for key in needs):
+        raise TypeError(
+            f'needs maps keywords to services, as in needs={{"pool": db}}, not {needs!r}; '
+            "to wait for a service without taking its value, write after=[db]"
+        )
+    for keyword, service in needs.items():
+        _arguments.instance(f"needs[{keyword!r}]", service, Service)
+    return dict(needs)
+
+
+def check_call(
+    kind: Kind, fn: Callable[..., Any], name: str, needs: Mapping[str, object]
+) -> tuple[bool, bool]:
+    """Make sure that `fn` can be called; tell whether it takes a task status and a token."""
+    found = _arguments.parameters(fn)
+    if found.is_async_generator:
+        raise TypeError(
+            f"{name!r} is an async generator: decorate it with @contextlib.asynccontextmanager "
+            "and pass it to resource()"
+        )
+    takes_status = kind == "service" and "task_status" in found.keywords
+    takes_token = "stop_token" in found.keywords
+    # A decorator may add or take arguments behind the signature that it shows.
+    if (needs or found.required) and not found.is_wrapped:
+        for keyword in needs:
+            if keyword not in found.keywords and not found.takes_any_keyword:
+                raise TypeError(
+                    f"{name!r} has no parameter {keyword!r} for needs to fill: add one, or to "
+                    "wait for that service without taking its value, write after=[...]"
+                )
+        for keyword in sorted(found.required):
+            given = keyword in needs or keyword == "stop_token"
+            if not (given or (takes_status and keyword == "task_status")):
+                raise TypeError(
+                    f"nothing fills the parameter {keyword!r} of {name!r}: bind it with "
+                    f"functools.partial, or write needs={{{keyword!r}: service}}"
+                )
+    return takes_status, takes_token

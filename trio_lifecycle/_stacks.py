@@ -1,0 +1,70 @@
+"""Saying where tasks are waiting."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import outcome
+import trio
+from trio.lowlevel import Task
+
+from ._log import one_line
+
+_MAX_TASKS = 20
+_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (trio, outcome))
+
+
+def family(roots: Iterable[Task]) -> Iterator[tuple[Task, int]]:
+    """Yield these tasks and their descendants, depth first, each with its depth."""
+    todo = [(task, 0) for task in roots][::-1]
+    while todo:
+        task, depth = todo.pop()
+        yield task, depth
+        children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+        children.sort(key=lambda child: child.name, reverse=True)
+        todo += [(child, depth + 1) for child in children]
+
+
+def is_inside(task: Task, ancestor: Task) -> bool:
+    while task is not ancestor:
+        # A task that nursery.start() is launching belongs where it is going.
+        nursery = task.eventual_parent_nursery or task.parent_nursery
+        if nursery is None:
+            return False
+        task = nursery.parent_task
+    return True
+
+
+def stacks(roots: Iterable[Task]) -> str:
+    """Return the await stacks of these tasks and their children, where the culprit often is."""
+    lines = []
+    tasks = family(roots)
+    for task, depth in islice(tasks, _MAX_TASKS):
+        stack = "".join(traceback.format_list(_own_frames(task)))
+        for line in [f"task {task.name!r}", *stack.splitlines()]:
+            lines.append("  " * (depth + 1) + line)
+    if more := sum(1 for _ in tasks):
+        lines.append(f"  ... and {more} more tasks")
+    return "\n".join(lines)
+
+
+def position(roots: Iterable[Task]) -> str:
+    """Return one line that says where these tasks wait, innermost first."""
+    places: dict[str, None] = {}
+    for task, _ in sorted(islice(family(roots), _MAX_TASKS), key=lambda found: -found[1]):
+        for frame in _own_frames(task)[-1:]:
+            places[f"{frame.name} ({frame.filename}:{frame.lineno})"] = None
+    return one_line(", ".join(islice(places, 3))) or "a wait inside Trio"
+
+
+def _own_frames(task: Task) -> list[traceback.FrameSummary]:
+    """Return a task's frames without those of the machinery around it."""
+    return [
+        frame
+        for frame in traceback.StackSummary.extract(task.iter_await_frames(), lookup_lines=False)
+        if not frame.filename.startswith(_LIBRARIES)
+        and frame.filename != contextlib.__file__
+        and os.path.dirname(frame.filename) != os.path.dirname(__file__)
+    ]

@@ -1,0 +1,92 @@
+"""The states of things, and the moves between them."""
+
+from enum import Enum
+
+
+class State(Enum):
+    """Where a lifecycle is. It only moves forward."""
+
+    NEW = "new"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+
+
+class ServiceState(Enum):
+    """Where one service is."""
+
+    #: Waiting for its first launch.
+    PENDING = "pending"
+    #: Launched, and not ready yet.
+    STARTING = "starting"
+    #: Ready.
+    RUNNING = "running"
+    #: A job or a ``main`` service that has returned.
+    FINISHED = "finished"
+    #: On its way out: its run or its ``stop`` callback has yet to end.
+    STOPPING = "stopping"
+    #: Down, and waiting to be launched again.
+    RESTARTING = "restarting"
+    #: Ended by the shutdown.
+    STOPPED = "stopped"
+    #: Ended by an error, for good.
+    FAILED = "failed"
+    #: Never launched, because the shutdown came first.
+    SKIPPED = "skipped"
+    #: Still running when the budget ended.
+    ABANDONED = "abandoned"
+
+
+_S = ServiceState
+
+# The supervisor checks each move against this table, and the manual draws it.
+MOVES: dict[ServiceState, tuple[ServiceState, ...]] = {
+    _S.PENDING: (_S.STARTING, _S.FAILED, _S.SKIPPED),
+    _S.STARTING: (_S.RUNNING, _S.FINISHED, _S.STOPPING, _S.RESTARTING, _S.STOPPED, _S.FAILED),
+    _S.RUNNING: (_S.STOPPING, _S.FINISHED, _S.RESTARTING, _S.STOPPED, _S.FAILED),
+    _S.FINISHED: (_S.STOPPING, _S.RESTARTING, _S.FAILED),
+    _S.STOPPING: (_S.STOPPED, _S.FINISHED, _S.RESTARTING, _S.FAILED, _S.ABANDONED),
+    _S.RESTARTING: (_S.STARTING, _S.STOPPING, _S.STOPPED, _S.FAILED),
+    _S.STOPPED: (),
+    _S.FAILED: (),
+    _S.SKIPPED: (),
+    _S.ABANDONED: (),
+}
+
+
+class Trigger(Enum):
+    """What began a shutdown."""
+
+    #: :meth:`Controller.stop` was called, or :exc:`SystemExit` raised.
+    STOP = "stop"
+    #: A signal arrived, or :exc:`KeyboardInterrupt` was raised.
+    SIGNAL = "signal"
+    #: An enclosing scope was cancelled.
+    PARENT = "parent"
+    #: A critical service or the body failed.
+    FAILURE = "failure"
+    #: The body was left, or all ``main`` services returned.
+    COMPLETED = "completed"
+    #: Only this service is stopping: its lifecycle goes on.
+    RESTART = "restart"
+
+
+class Ending(Enum):
+    """How a lifecycle ended."""
+
+    #: It finished its work.
+    COMPLETED = "completed"
+    #: It was told to stop.
+    TERMINATED = "terminated"
+    #: A critical service, its callback or the body raised an error.
+    FAILED = "failed"
+
+
+class CheckStatus(Enum):
+    """The health of one service or check."""
+
+    OK = "ok"
+    #: Impaired, but it still passes.
+    DEGRADED = "degraded"
+    ERROR = "error"
