@@ -1,7 +1,7 @@
 """Checks on arguments, with errors that say what to write instead."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from math import inf
 from types import FunctionType
@@ -82,7 +82,8 @@ class Parameters(NamedTuple):
     positional: tuple[str, ...]
     keywords: frozenset[str]
     required: frozenset[str]
-    takes_any_keyword: bool
+    takes_any_positional: bool = True
+    takes_any_keyword: bool = True
     is_wrapped: bool = False
     is_async_generator: bool = False
 
@@ -114,16 +115,55 @@ def _inspect(fn: Callable[..., Any]) -> Parameters:
     try:
         every = inspect.signature(fn).parameters.values()
     except ValueError:  # some built-ins have no signature
-        return Parameters((), frozenset(), frozenset(), takes_any_keyword=True)
+        return Parameters((), frozenset(), frozenset())
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return Parameters(
         tuple(p.name for p in named if p.kind is not p.KEYWORD_ONLY),
         frozenset(p.name for p in named if p.kind is not p.POSITIONAL_ONLY),
         frozenset(p.name for p in named if p.default is p.empty),
+        any(p.kind is p.VAR_POSITIONAL for p in every),
         any(p.kind is p.VAR_KEYWORD for p in every),
         hasattr(fn, "__wrapped__"),
         inspect.isasyncgenfunction(fn),
     )
+
+
+def check_call(
+    fn: Callable[..., Any],
+    name: str,
+    offered: Collection[str],
+    needs: Collection[str],
+    *,
+    leading: int = 0,
+) -> frozenset[str]:
+    """Make sure that `fn` can be called, and return the keywords that it names.
+
+    It will get `leading` positional arguments, all the `needs`, and those `offered` that it names.
+    """
+    found = parameters(fn)
+    if found.is_async_generator:
+        raise TypeError(
+            f"{name!r} is an async generator: decorate it with @contextlib.asynccontextmanager "
+            "and pass it to resource()"
+        )
+    if found.is_wrapped:  # a decorator may add or take arguments behind the signature it shows
+        return found.keywords
+    if len(found.positional) < leading and not found.takes_any_positional:
+        raise TypeError(f"{name!r} must take a positional argument, but has no such parameter")
+    for keyword in needs:
+        if keyword not in found.keywords and not found.takes_any_keyword:
+            raise TypeError(
+                f"{name!r} has no parameter {keyword!r} for needs to fill: add one, or to "
+                "wait for that service without taking its value, write after=[...]"
+            )
+    if found.required and (
+        unfilled := found.required.difference(offered, needs, found.positional[:leading])
+    ):
+        raise TypeError(
+            f"nothing fills the parameter {min(unfilled)!r} of {name!r}: bind it with "
+            f"functools.partial, or write needs={{{min(unfilled)!r}: service}}"
+        )
+    return found.keywords
 
 
 def takes_value(what: str, fn: Callable[..., Any]) -> bool:

@@ -19,10 +19,11 @@ View = Literal["readiness", "liveness", "health"]
 async def ask(crew: Crew, view: View) -> Health:
     await trio.lowlevel.checkpoint()
     if crew.state is State.RUNNING:
-        answers = [answer for monitor in _monitors(crew, view) if (answer := monitor.ask())]
+        answers = [monitor.ask() for monitor in _monitors(crew, view)]
         with crew.token.scope():  # a subtree's probes outlive our trigger
             for answer in answers:
-                await answer.wait()
+                if answer is not None:
+                    await answer.wait()
     running = crew.state is State.RUNNING
     results = dict(_results(crew, view, running))
     if running:

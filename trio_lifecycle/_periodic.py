@@ -9,7 +9,7 @@ import trio
 
 from . import _arguments
 from ._log import log
-from ._service import Options, Service, check_call
+from ._service import Options, Service
 from ._token import StopToken
 
 
@@ -28,7 +28,7 @@ def periodic(
     name = options["name"] = _arguments.name_for(fn, options.get("name"))
 
     async def beat(*, stop_token: StopToken, **needs: object) -> None:
-        if takes_token:
+        if "stop_token" in keywords:
             needs["stop_token"] = stop_token
         start = trio.current_time()
         count = 0
@@ -44,5 +44,5 @@ def periodic(
                 await trio.sleep_until(start + count * every)
 
     service: Service[None] = Service(beat, **options)
-    _, takes_token = check_call("job", fn, name, options.get("needs", {}))
+    keywords = _arguments.check_call(fn, name, ["stop_token"], options.get("needs", {}))
     return service

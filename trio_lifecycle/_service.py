@@ -192,7 +192,10 @@ def _specify(
         after = _arguments.several("after", after, Service)
     if checks != ():
         checks = _arguments.several("checks", checks, Check)
-    takes_status, takes_token = check_call(kind, fn, name, needs)
+    offered = ("task_status", "stop_token") if kind == "service" else ("stop_token",)
+    keywords = _arguments.check_call(fn, name, offered, needs)
+    takes_status = kind == "service" and "task_status" in keywords
+    takes_token = "stop_token" in keywords
     if graceful is None:
         graceful = takes_token or stop is not None or kind == "resource"
 
@@ -233,33 +236,3 @@ def _check_needs(needs: Mapping[str, Service[Any]]) -> Mapping[str, Service[Any]
     for keyword, service in needs.items():
         _arguments.instance(f"needs[{keyword!r}]", service, Service)
     return dict(needs)
-
-
-def check_call(
-    kind: Kind, fn: Callable[..., Any], name: str, needs: Mapping[str, object]
-) -> tuple[bool, bool]:
-    """Make sure that `fn` can be called; tell whether it takes a task status and a token."""
-    found = _arguments.parameters(fn)
-    if found.is_async_generator:
-        raise TypeError(
-            f"{name!r} is an async generator: decorate it with @contextlib.asynccontextmanager "
-            "and pass it to resource()"
-        )
-    takes_status = kind == "service" and "task_status" in found.keywords
-    takes_token = "stop_token" in found.keywords
-    # A decorator may add or take arguments behind the signature that it shows.
-    if (needs or found.required) and not found.is_wrapped:
-        for keyword in needs:
-            if keyword not in found.keywords and not found.takes_any_keyword:
-                raise TypeError(
-                    f"{name!r} has no parameter {keyword!r} for needs to fill: add one, or to "
-                    "wait for that service without taking its value, write after=[...]"
-                )
-        for keyword in sorted(found.required):
-            given = keyword in needs or keyword == "stop_token"
-            if not (given or (takes_status and keyword == "task_status")):
-                raise TypeError(
-                    f"nothing fills the parameter {keyword!r} of {name!r}: bind it with "
-                    f"functools.partial, or write needs={{{keyword!r}: service}}"
-                )
-    return takes_status, takes_token

@@ -37,11 +37,11 @@ def is_inside(task: Task, ancestor: Task) -> bool:
     return True
 
 
-def stacks(roots: Iterable[Task]) -> str:
+def stacks(roots: Iterable[Task], limit: int = _MAX_TASKS) -> str:
     """Return the await stacks of these tasks and their children, where the culprit often is."""
     lines = []
     tasks = family(roots)
-    for task, depth in islice(tasks, _MAX_TASKS):
+    for task, depth in islice(tasks, limit):
         stack = "".join(traceback.format_list(_own_frames(task)))
         for line in [f"task {task.name!r}", *stack.splitlines()]:
             lines.append("  " * (depth + 1) + line)

@@ -1,0 +1,2 @@
+pytest_plugins = ["pytester", "trio_lifecycle.testing.plugin"]
+

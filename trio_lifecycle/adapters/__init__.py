@@ -1,0 +1,10 @@
+"""Services for the things that programs are made of: servers, processes and threads."""
+
+from ._asgi import asgi_server
+from ._probes import probe_app, probe_server
+from ._process import process
+from ._systemd import systemd
+from ._tcp import tcp_server
+from ._thread import thread
+
+__all__ = ["asgi_server", "probe_app", "probe_server", "process", "systemd", "tcp_server", "thread"]

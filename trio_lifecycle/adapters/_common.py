@@ -1,0 +1,29 @@
+"""What several adapters share."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from .._service import Options
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+AsgiApp = Callable[[Message, Receive, Send], Awaitable[None]]
+
+
+def named(options: Options, default: str) -> str:
+    """Give the service a name if it has none, and return its name."""
+    name = options.get("name")
+    options["name"] = name = default if name is None else name
+    return name
+
+
+def check_port(port: int) -> None:
+    if type(port) is not int:
+        raise TypeError(f"port must be an int, not {port!r}: write int(...) around it")
+    if not 0 <= port <= 65535:
+        raise ValueError(f"port must be from 0 (any free port) to 65535, not {port}")
+
+
+def cannot_listen(address: str, error: OSError) -> OSError:
+    return OSError(error.errno, f"cannot listen on {address}: {error.strerror or error}")

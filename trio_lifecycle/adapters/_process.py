@@ -1,0 +1,102 @@
+"""A child process as a service."""
+
+import logging
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, Unpack
+
+import trio
+
+from .. import Service, StopToken, _arguments, current_controller
+from .._log import log
+from .._service import Options
+from ._common import named
+from ._process_group import Group, open_group
+from ._systemd import VARIABLES
+
+_Redirect = int | IO[Any] | None
+
+_POLL = 0.02
+# The kill comes this much before the token's deadline, or a tenth of the turn if that is less.
+_TIME_TO_KILL = 0.25
+
+
+def process(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    kill_after: float = 5.0,
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: _Redirect = subprocess.DEVNULL,
+    stdout: _Redirect = None,
+    stderr: _Redirect = None,
+    **options: Unpack[Options],
+) -> Service[trio.Process]:
+    """Run a command in a process group of its own. Its value is the :class:`trio.Process`.
+
+    At its turn the whole group gets SIGTERM, and SIGKILL after ``kill_after`` seconds or just
+    before its deadline; needing the kill counts as cut short. An exit that nobody asked for
+    fails with :exc:`subprocess.CalledProcessError`, unless it is ``main`` and the status is 0.
+    The group is killed even if this process dies without warning. POSIX only.
+
+    ``cwd``, ``env`` and the three streams are as for :class:`subprocess.Popen`. The options
+    are those of :class:`~trio_lifecycle.Service`.
+    """
+    if os.name != "posix":
+        raise NotImplementedError("process() needs POSIX process groups, which Windows lacks")
+    if isinstance(command, (str, bytes)) or not isinstance(command, Sequence):
+        raise TypeError(
+            f'command must be a list, such as ["sleep", "10"], not {command!r}: '
+            "split a command line with shlex.split()"
+        )
+    if not command:
+        raise ValueError("command is empty: it needs at least the program to run")
+    arguments = [os.fspath(argument) for argument in command]
+    _arguments.seconds("kill_after", kill_after)
+    name = named(options, "process")
+
+    async def run(
+        *, task_status: trio.TaskStatus[trio.Process], stop_token: StopToken, **needs: object
+    ) -> None:
+        # A child with these variables could tell systemd that we are ready, or stopping.
+        ours = {key: value for key, value in os.environ.items() if key not in VARIABLES}
+        popen = {"cwd": cwd, "stdin": stdin, "stdout": stdout, "stderr": stderr}
+        async with open_group(arguments, env=ours if env is None else env, **popen) as group:
+            try:
+                task_status.started(group.leader)
+                with stop_token.scope():
+                    await group.leader.wait()
+                unasked = group.leader.poll() is not None
+                stopping = stop_token.cancelled or current_controller().token.cancelled
+                await _terminate(group, kill_after, stop_token)
+            finally:
+                if group.is_alive():
+                    stop_token.note_cut_short("its process group had to be killed")
+        status = await group.leader.wait()
+        obeyed = status in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+        if unasked and not (obeyed if stopping else status == 0 and options.get("main")):
+            raise subprocess.CalledProcessError(status, arguments)
+        if not obeyed and status != -signal.SIGKILL:
+            text = "%r exited with status %d when it was asked to stop"
+            log(logging.WARNING, name, "process_status", text, name, status)
+
+    return Service(run, **options)
+
+
+async def _terminate(group: Group, kill_after: float, token: StopToken) -> None:
+    """Send SIGTERM, and wait until the group is gone or it is time to kill it."""
+    began = trio.current_time()
+
+    def kill_at() -> float:
+        margin = min(_TIME_TO_KILL, (token.deadline - began) / 10)
+        return min(began + kill_after, token.deadline - margin)
+
+    group.signal(signal.SIGTERM)
+    group.signal(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
+    with trio.move_on_at(kill_at()):
+        await group.leader.wait()
+    # Only one's own children can be waited for.
+    while group.is_alive() and trio.current_time() < kill_at():  # noqa: ASYNC110
+        await trio.sleep(_POLL)

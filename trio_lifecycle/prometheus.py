@@ -1,0 +1,60 @@
+"""Metrics for ``prometheus_client``. This module needs the ``prometheus`` extra."""
+
+from collections.abc import Iterator
+
+try:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.registry import Collector
+except ImportError as error:
+    raise ImportError(
+        "this module needs prometheus_client: install the extra trio-lifecycle[prometheus]"
+    ) from error
+
+from . import CheckStatus, Controller, ServiceState, State, _arguments
+
+__all__ = ["LifecycleCollector"]
+
+
+class LifecycleCollector(Collector):
+    """Reports a controller's statistics: ``REGISTRY.register(LifecycleCollector(app))``.
+
+    It runs no probe, and may be scraped from any thread.
+
+    Args:
+        controller: The lifecycle to report.
+        prefix: The start of each metric's name.
+    """
+
+    def __init__(self, controller: Controller, *, prefix: str = "trio_lifecycle") -> None:
+        _arguments.instance("controller", controller, Controller)
+        self._controller = controller
+        self._prefix = prefix
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._controller.statistics()
+
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"{self._prefix}_{name}", text, labels=labels)
+
+        state = gauge("state", "1 for the lifecycle's state.", "state")
+        states = gauge("service_state", "1 for each service's state.", "service", "state")
+        checks = gauge("check_status", "1 for each check's latest status.", "check", "status")
+        starts = gauge("service_start_seconds", "How long its latest start took.", "service")
+        stops = gauge("service_stop_seconds", "How long its latest stop took.", "service")
+        restarts = CounterMetricFamily(
+            f"{self._prefix}_service_restarts", "Times it was launched again.", labels=["service"]
+        )
+        for phase in State:
+            state.add_metric([phase.value], now.state is phase)
+        for name, service in now.services.items():
+            for each in ServiceState:
+                states.add_metric([name, each.value], service.state is each)
+            restarts.add_metric([name], service.restarts)
+            if service.started_at is not None and service.ready_at is not None:
+                starts.add_metric([name], service.ready_at - service.started_at)
+            if service.stopping_at is not None and service.stopped_at is not None:
+                stops.add_metric([name], service.stopped_at - service.stopping_at)
+        for name, result in now.checks.items():
+            for status in CheckStatus:
+                checks.add_metric([name, status.value], result.status is status)
+        yield from (state, states, restarts, checks, starts, stops)

@@ -1,0 +1,44 @@
+"""Keeping an autojumping clock from outrunning real work."""
+
+import trio
+import trio.testing
+from trio.lowlevel import Task
+
+from .. import _arguments
+
+_REAL_WORK = (trio.to_thread.run_sync.__code__, trio.Process.wait.__code__)
+
+
+def hold_clock_for_threads(patience: float = 1.0) -> None:
+    """Keep this run's autojumping clock from jumping while threads or processes are at work.
+
+    Call it at the top of a test. While a task waits in :func:`trio.to_thread.run_sync` or
+    :meth:`trio.Process.wait`, each jump first waits in real time for as long as the jump, or for
+    ``patience`` seconds if that is less. So real work that fits both its timeout and
+    ``patience`` never times out, and mock times stay exact.
+    """
+    _arguments.seconds("patience", patience, zero=False)
+    clock = trio.lowlevel.current_clock()
+    if not isinstance(clock, trio.testing.MockClock):
+        raise RuntimeError(
+            "hold_clock_for_threads() needs a MockClock: make autojump_clock a test argument"
+        )
+    trio.lowlevel.add_instrument(ClockHolder(clock, patience))
+
+
+class ClockHolder(trio.abc.Instrument):
+    def __init__(self, clock: trio.testing.MockClock, patience: float) -> None:
+        self._clock = clock
+        self._patience = patience
+        self._usual = clock.autojump_threshold
+        self.at_work: set[Task] = set()
+
+    def after_task_step(self, task: Task) -> None:
+        if any(frame.f_code in _REAL_WORK for frame, _ in task.iter_await_frames()):
+            self.at_work.add(task)
+        elif task in self.at_work:
+            self.at_work.remove(task)
+            self._clock.autojump_threshold = self._usual
+        if self.at_work:
+            jump = trio.lowlevel.current_statistics().seconds_to_next_deadline
+            self._clock.autojump_threshold = max(self._usual, min(jump, self._patience))

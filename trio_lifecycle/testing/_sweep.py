@@ -1,0 +1,168 @@
+"""Interrupting a lifecycle at every step."""
+
+import itertools
+from collections.abc import Callable
+from typing import Literal
+
+import trio
+from trio.lowlevel import Task, disable_ki_protection
+
+from .. import Controller, Report, State, _arguments
+from .._errors import describe
+from .._stacks import position, stacks
+from ._trial import run_trial
+
+Interruption = Literal["stop", "cancel"]
+
+
+def sweep(
+    make: Callable[[], Controller],
+    *,
+    run_for: float = 1.0,
+    check: Callable[[Report], object] | None = None,
+    seed: int = 0,
+    step: int | None = None,
+    trigger: Interruption | None = None,
+    timeout: float = 20.0,
+) -> None:
+    """Run a lifecycle again and again, and interrupt it one scheduler step later each time.
+
+    Each run is on an autojumping mock clock. It must raise no error, abandon and leak
+    nothing, and pass ``check``.
+
+    Args:
+        make: Builds a fresh controller. It is called inside Trio, once for each run.
+        run_for: How many mock seconds from the start to cover.
+        check: Gets each run's report, and fails by raising. Default: the report is clean.
+        seed: Fixes the order of tasks.
+        step: Try only this step, to replay a failure.
+        trigger: Try only ``"stop"`` (a call of :meth:`~trio_lifecycle.Controller.stop`) or
+            ``"cancel"`` (cancellation of an enclosing scope).
+        timeout: Real seconds for each run.
+
+    Raises:
+        AssertionError: With the step, trigger and seed, where each service was, and the call
+            that replays it.
+    """
+    if isinstance(make, Controller):
+        raise TypeError("a controller runs once, so sweep() takes a function that makes one")
+    _arguments.function("make", make)
+    _arguments.seconds("run_for", run_for, forever=False)
+    _arguments.seconds("timeout", timeout, zero=False)
+    _arguments.count("step", step, least=0)
+    triggers: list[Interruption] = ["stop", "cancel"]
+    if trigger not in (None, *triggers):
+        raise ValueError(f'trigger must be "stop", "cancel" or None, not {trigger!r}')
+    for at in itertools.count() if step is None else [step]:
+        for how in [trigger] if trigger else triggers:
+            run = _Run(make, check or _is_clean, run_for, at, how)
+            try:
+                run_trial(run.main, seed, timeout)
+                run.raise_failure()
+            except Exception as error:
+                cause = run.failure or error
+                arguments = [_arguments.name_for(make, None), f"run_for={run_for!r}"]
+                arguments += [f"check={_arguments.name_for(check, None)}"] if check else []
+                arguments += [f"seed={seed}", f"step={at}", f"trigger={how!r}"]
+                raise AssertionError(
+                    f"sweep failed at step {at}, trigger {how!r}, seed {seed}\n{describe(cause)}\n"
+                    f"{run.scene}\nTo replay it: sweep({', '.join(arguments)})"
+                ) from cause
+        if not run.reached_its_step:
+            break
+
+
+def _is_clean(report: Report) -> None:
+    if not report.clean:
+        raise AssertionError(f"the report is not clean:\n{report}")
+
+
+class _Run(trio.abc.Instrument):
+    def __init__(
+        self,
+        make: Callable[[], Controller],
+        check: Callable[[Report], object],
+        run_for: float,
+        step: int,
+        how: Interruption,
+    ) -> None:
+        self._make = make
+        self._check = check
+        self._run_for = run_for
+        self._steps_left = step
+        self._how = how
+        self._scope = trio.CancelScope()
+        self._tasks: set[Task] = set()
+        self._interrupted = False
+        self.reached_its_step = False
+        self.scene = "It ended before it was interrupted."
+        # Kept, not raised: the run may go on to hang, and that would hide the cause.
+        self.failure: Exception | None = None
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+    async def main(self) -> None:
+        self._app = self._make()
+        if not isinstance(self._app, Controller) or self._app.state is not State.NEW:
+            raise TypeError(f"make() must return a new lifecycle(...), not {self._app!r}")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._interrupt_at_the_end, name="sweep")
+            trio.lowlevel.add_instrument(self)
+            self._count_down()
+            try:
+                with self._scope:
+                    await self._app.run()
+                self._judge()
+            except Exception as error:
+                self.failure = error
+            trio.lowlevel.remove_instrument(self)
+            nursery.cancel_scope.cancel()
+
+    def _judge(self) -> None:
+        report = self._app.report
+        assert report is not None
+        if report.abandoned:
+            raise AssertionError(f"it abandoned {', '.join(report.abandoned)}:\n{report}")
+        if self._tasks:
+            raise AssertionError(f"it leaked tasks:\n{stacks(self._tasks)}")
+        verdict = self._check(report)
+        if verdict is not None and verdict is not True:  # False, or a coroutine, would be lost
+            raise AssertionError(f"check returned {verdict!r}; it must be a plain def that raises")
+
+    def task_spawned(self, task: Task) -> None:
+        self._tasks.add(task)
+
+    def task_exited(self, task: Task) -> None:
+        self._tasks.discard(task)
+
+    def after_task_step(self, task: Task) -> None:
+        self._count_down()
+
+    def _count_down(self) -> None:
+        if self._steps_left == 0 and self._interrupt():
+            self.reached_its_step = True
+        self._steps_left -= 1
+
+    async def _interrupt_at_the_end(self) -> None:
+        await trio.sleep(self._run_for)
+        self._interrupt()
+
+    @disable_ki_protection  # or stop() would put its work off to a later step
+    def _interrupt(self) -> bool:
+        if self._interrupted:
+            return False
+        self._interrupted = True
+        statistics = self._app.statistics()
+        lines = [f"At mock time {trio.current_time():g} it was {statistics.state.value}:"]
+        for name, service in statistics.services.items():
+            tasks = [task for task in self._tasks if task.name == name]
+            where = f" at {position(tasks)}" if tasks else ""
+            lines.append(f"  {name!r} was {service.state.value}{where}")
+        self.scene = "\n".join(lines)
+        if self._how == "stop":
+            self._app.stop("sweep")
+        else:
+            self._scope.cancel()
+        return True
