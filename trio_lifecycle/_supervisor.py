@@ -263,7 +263,7 @@ class Supervisor:
         self.attempt = None
         self._note_the_end()
         told = self._recall is not None or was is STOPPING or crew.cause is not None
-        if spec.kind == "resource" and isinstance(error, Interrupted) and (told or spec.main):
+        if spec.kind == "resource" and isinstance(error, Interrupted):
             error = None  # a subtree that ended by itself has simply returned
         if error is not None:
             self._crashed = True

@@ -242,9 +242,10 @@ class Judge:
             share = self.budget / 20 / len(self.scripts)
             promised = max(self.four_fifths, turn.time + share)
             assert run.cancelled.time >= min(promised, turn.time + script.stop_timeout) - CLOSE
-            assert run.cancelled.time <= turn.time + script.stop_timeout + CLOSE
-            assert run.cancelled.time < self.world.first_deadline or not self.budget
             assert script.name in self.report.cut_short
+            if script.kind != "subtree":  # which sees its cancellation only once it has stopped
+                assert run.cancelled.time <= turn.time + script.stop_timeout + CLOSE
+                assert run.cancelled.time < self.world.first_deadline or not self.budget
 
     def check_losses(self, script, runs):
         world, name = self.world, script.name

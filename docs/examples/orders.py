@@ -1,0 +1,78 @@
+"""An order service that loses no acknowledged order when it is told to stop.
+
+POST /orders answers as soon as the order is queued; a worker writes the queue to SQLite.
+"""
+
+import os
+import sqlite3
+import uuid
+from contextlib import asynccontextmanager
+from functools import partial
+
+import trio
+from hypercorn import Config
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+import trio_lifecycle as tl
+from trio_lifecycle.adapters import asgi_server, probe_server, systemd
+
+enqueue, queue = trio.open_memory_channel(200)
+unsaved = []  # taken from the queue and not yet written: this outlives a crash of the worker
+in_thread = partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(1))
+
+
+@asynccontextmanager
+async def database():
+    path = os.environ.get("ORDERS_DB", "orders.db")
+    connect = partial(sqlite3.connect, timeout=60, isolation_level=None, check_same_thread=False)
+    db = await in_thread(connect, path)
+    try:
+        yield db
+    finally:
+        await in_thread(db.close)
+
+
+async def migrate(db):
+    await in_thread(db.execute, "CREATE TABLE IF NOT EXISTS orders (id TEXT PRIMARY KEY, body)")
+
+
+async def ping(db):
+    await in_thread(db.execute, "SELECT 1")
+
+
+async def save(db):
+    await in_thread(db.executemany, "INSERT OR IGNORE INTO orders VALUES (?, ?)", unsaved)
+    unsaved.clear()
+
+
+async def worker(db, stop_token):
+    await save(db)
+    async for order in stop_token.drain(queue):
+        unsaved.append(order)
+        await save(db)
+
+
+async def accept(request):
+    order_id = uuid.uuid4().hex
+    await enqueue.send((order_id, await request.body()))
+    return JSONResponse({"id": order_id}, status_code=202)
+
+
+api = Starlette(routes=[Route("/orders", accept, methods=["POST"])])
+
+if __name__ == "__main__":
+    host = os.environ.get("HOST", "127.0.0.1")
+    config = Config.from_mapping(bind=f"{host}:{os.environ.get('PORT', 8000)}")
+    db = tl.resource(database, checks=[tl.Check(ping, interval=2)])
+    tl.run(
+        systemd(),
+        probe_server(host=host, port=int(os.environ.get("PROBE_PORT", 8001))),
+        db,
+        tl.job(migrate, needs={"db": db}),
+        tl.Service(worker, needs={"db": db}, restart=tl.Restart(limit=5)),
+        asgi_server(api, config),
+        shutdown_timeout=float(os.environ.get("SHUTDOWN_TIMEOUT", 8)),
+        drain_delay=float(os.environ.get("DRAIN_DELAY", 0)),
+    )

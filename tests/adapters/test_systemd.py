@@ -1,0 +1,99 @@
+import contextlib
+import os
+import socket
+import uuid
+
+import pytest
+import trio
+
+import trio_lifecycle as tl
+from trio_lifecycle.adapters import systemd
+from trio_lifecycle.testing import fake, sweep
+
+from ..helpers import all_tasks, run_for, steady
+
+
+class Manager(trio.abc.Instrument):
+    """Stands in for systemd, and notes the mock time of each assignment that it gets."""
+
+    def __init__(self, sock):
+        self.sock = sock
+        self.heard = []
+
+    def after_task_step(self, task):
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                lines = self.sock.recv(4096).decode().split("\n")
+                self.heard += [(trio.current_time(), line) for line in lines]
+
+    def times(self, line):
+        return [time for time, heard in self.heard if heard == line]
+
+
+@pytest.fixture(params=["path", "abstract"])
+def manager(request, monkeypatch, tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("systemd") / "socket")
+    address = path if request.param == "path" else f"@{uuid.uuid4()}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+        sock.bind(address.replace("@", "\0"))
+        sock.setblocking(False)
+        monkeypatch.setenv("NOTIFY_SOCKET", address)
+        monkeypatch.delenv("WATCHDOG_PID", raising=False)
+        monkeypatch.setenv("WATCHDOG_USEC", "4000000")
+        yield Manager(sock)
+
+
+@pytest.mark.parametrize("first", [True, False])
+async def test_stopping_comes_at_once_and_pings_go_on_to_the_end(manager, autojump_clock, first):
+    before = all_tasks()
+    services = [systemd(), fake("a", start_time=1, stop_time=10)]
+    app = tl.lifecycle(*services[:: 1 if first else -1], shutdown_timeout=20)
+    async with app:
+        await trio.sleep(3.5)
+    assert (manager.times("READY=1"), manager.times("STOPPING=1")) == ([1], [4.5])
+    assert manager.times("EXTEND_TIMEOUT_USEC=21000000") == [4.5]
+    assert manager.times("WATCHDOG=1") == list(range(0 if first else 1, 15, 2))
+    assert (app.report.clean, all_tasks()) == (True, before)
+
+
+async def test_pings_pause_while_liveness_fails(manager, autojump_clock):
+    check = tl.Check(lambda: not 3 < trio.current_time() < 7, liveness=True)
+    await run_for(9, tl.lifecycle(systemd(), checks=[check], shutdown_timeout=float("inf")))
+    assert manager.times("WATCHDOG=1") == [0, 2, 8]
+
+
+async def test_the_status_tells_of_trouble_in_one_line(manager, autojump_clock, monkeypatch):
+    monkeypatch.setenv("WATCHDOG_PID", str(os.getpid() + 1))  # so the watchdog is not ours
+    flaky = fake("a\nREADY=1", fail_after=1, failures=1, restart=steady())
+    async with tl.lifecycle(systemd(), flaky) as app:
+        await trio.sleep(5)
+        app.stop("bye\nWATCHDOG=1")
+    assert [(time, line[7:]) for time, line in manager.heard if line.startswith("STATUS=")] == [
+        (0, "starting"),
+        (0, "running"),
+        (1, r"running; a\nREADY=1 is restarting"),
+        (2, "running"),
+        (5, r"stopping: stop (bye\nWATCHDOG=1)"),
+    ]
+    assert (manager.times("READY=1"), manager.times("WATCHDOG=1")) == ([0], [])
+
+
+async def test_children_do_not_inherit_the_variables(manager):
+    async with tl.lifecycle(systemd()):
+        during = [name for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC") if name in os.environ]
+    assert (during, os.environ["WATCHDOG_USEC"]) == ([], "4000000")
+
+
+async def test_a_bad_watchdog_interval_is_named(manager, monkeypatch):
+    monkeypatch.setenv("WATCHDOG_USEC", "4s")
+    with pytest.RaisesGroup(pytest.RaisesExc(ValueError, match="WATCHDOG_USEC.*'4s'")):
+        await tl.lifecycle(systemd()).run()
+
+
+@pytest.mark.parametrize("address", ["", "/nonexistent/socket"])
+def test_outside_systemd_or_with_nobody_listening_it_does_no_harm(address, monkeypatch):
+    monkeypatch.setenv("NOTIFY_SOCKET", address)
+    monkeypatch.setenv("WATCHDOG_USEC", "400000")
+    reports = []
+    sweep(lambda: tl.lifecycle(fake("a", stop_time=1), systemd(), fake("b")), check=reports.append)
+    assert all(report.clean for report in reports)

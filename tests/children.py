@@ -1,0 +1,49 @@
+"""Real child processes that run a small program."""
+
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+PRELUDE = """
+import contextlib, logging, os, signal, sys, threading, time
+import trio
+import trio_lifecycle as tl
+
+def say(*words):
+    print(*words, flush=True)
+
+async def announce(stop_token):
+    await trio.sleep(0.01)
+    say("running")
+    await stop_token.wait()
+
+running = tl.Service(announce)
+"""
+
+
+@contextmanager
+def child(program, **popen):
+    code = PRELUDE + textwrap.dedent(program)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes, **popen) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def expect(process, line):
+    got = process.stdout.readline()
+    assert got == line + "\n", finish(process)
+
+
+def finish(process, timeout=20):
+    """Return the status, and the rest of stdout and stderr."""
+    process.wait(timeout)
+    return process.returncode, process.stdout.read(), process.stderr.read()
+
+
+def run(program):
+    with child(program) as process:
+        return finish(process)
