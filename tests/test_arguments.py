@@ -109,6 +109,8 @@ MISTAKES = [
     (lambda: tl.periodic(takes_pool, every=1), TypeError, "nothing fills the parameter 'pool'"),
     (lambda: adapters.asgi_server(plain, {}), TypeError, "config must be a Config(...)"),
     (lambda: adapters.asgi_server("main:app", Config()), TypeError, "app must be a function"),
+    (lambda: adapters.asgi_server(takes_pool, Config()), TypeError, "is no ASGI app"),
+    (lambda: adapters.asgi_server(plain, Config(), needs={"db": db}), TypeError, "after=[...]"),
     (lambda: adapters.probe_server(host="::1", port="80"), TypeError, "write int(...)"),
     (lambda: adapters.probe_server(host=None, port=80), TypeError, "host must be a string"),
     (lambda: adapters.probe_app(None), TypeError, "controller must be a Controller"),

@@ -133,6 +133,12 @@ class Test03OneCause:
         with pytest.raises(dataclasses.FrozenInstanceError):
             causes[0].reason = "another"
 
+    @explored()
+    async def test_a_signal_wins_although_the_loop_has_yet_to_hear_of_it(self):
+        async with tl.lifecycle(fake("a"), signals=True) as app:
+            signal.raise_signal(signal.SIGTERM)
+        assert app.report.cause.trigger is Trigger.SIGNAL
+
 
 class Test04ATrueEnding:
     @explored(50)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import trio
+import trio.lowlevel
 
 import trio_lifecycle as tl
 from trio_lifecycle import Check, CheckStatus, State
@@ -230,7 +231,9 @@ async def test_a_service_that_is_down(critical):
 @explored()
 async def test_finished_jobs_and_mains_count_as_up():
     job = tl.job(trio.lowlevel.checkpoint, checks=[Check(list)])
-    main = tl.Service(lambda: trio.sleep(0), main=True, checks=[Check(lambda: False, name="c")])
+    main = tl.Service(
+        lambda: trio.lowlevel.checkpoint(), main=True, checks=[Check(lambda: False, name="c")]
+    )
     async with tl.lifecycle(job, main, fake("other", main=True, start_time=1)) as app:
         health = await app.health()
     assert set(statuses(health).values()) == {OK}

@@ -35,7 +35,7 @@ async def test_the_timeline():
     assert lines[:10] == [
         "Terminated, NOT CLEAN; shutdown took 12.0s; cause: stop",
         "service            start                 stop                  outcome",
-        "database           |######      |   2.0s |           #|  100ms stopped",
+        "database           |######      |   2.0s |           .|  100ms stopped",
         "migrate            |      ###   |   1.0s |            |      - finished",
         "cache              |         .  |    0ms |            |      - FAILED",
         "worker             |           #|   1.0s |           .|  150ms CUT SHORT",

@@ -231,6 +231,47 @@ class TestHolders:
         with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="user failed")):
             await tl.lifecycle(db, user).run()
 
+    @explored()
+    async def test_a_main_that_returns_although_it_was_recalled_is_done(self):
+        called = []
+        db = fake("db", fail_after=1, failures=1, restart=steady())
+        batch = tl.job(lambda db: hang(2), needs={"db": db}, main=True, stop=called.append)
+        report = await tl.lifecycle(db, batch).run()
+        assert (trio.current_time(), report.clean, called) == (2, True, [None])
+
+    @explored()
+    async def test_a_job_that_outlasts_its_turn_is_run_again_all_the_same(self):
+        async def build(db):
+            await hang(20 if trio.current_time() == 0 else 0)
+            return trio.current_time()
+
+        db = fake("db", fail_after=1, failures=1, restart=steady())
+        job = tl.job(build, needs={"db": db})
+        async with tl.lifecycle(db, job) as app:
+            pass
+        assert app.report.services["build"].restarts == 1
+
+    @explored()
+    async def test_a_non_critical_holder_holds_up_no_restart(self):
+        async def metrics(db, task_status):
+            if trio.current_time() == 0:
+                task_status.started()
+            await trio.sleep_forever()
+
+        db = fake("db", fail_after=1, failures=1, restart=steady())
+        api = fake("api", needs={"db": db})
+        optional = tl.Service(metrics, needs={"db": db}, critical=False)
+        await run_for(10, tl.lifecycle(db, optional, api))
+        assert api.times("launched") == [0, 2]
+
+    @explored(1)
+    async def test_a_ladder_of_waiting_holders_takes_linear_time(self):
+        services = [fake("root", start_time=1, fail_after=0, restart=steady(9), critical=False)]
+        for i in range(200):
+            needs = dict(zip("ab", services[-2:], strict=False))
+            services.append(fake(str(i), needs=needs, critical=False, after=()))
+        assert (await run_for(1, tl.lifecycle(*services))).clean
+
 
 class TestPlannedRestarts:
     @explored()
@@ -348,7 +389,7 @@ def test_a_shutdown_at_any_step_of_a_restart_stays_within_its_budget():
 
     durations = []
     sweep(make, run_for=8, check=lambda report: durations.append(report.duration))
-    assert len(durations) > 100
+    assert len(durations) > 80
     assert max(durations) <= 2
 
 

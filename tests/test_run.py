@@ -55,7 +55,7 @@ def test_one_signal_lets_unshielded_cleanup_finish(number):
         status, out, err = finish(process)
     assert (status, out) == (0, "goodbye\n")
     assert "Traceback" not in err
-    assert f"INFO Terminated, clean; shutdown took" in err
+    assert "INFO Terminated, clean; shutdown took" in err
     assert number.name in err
 
 

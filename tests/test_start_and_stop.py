@@ -209,6 +209,12 @@ async def test_a_main_that_is_cancelled_is_cut_short_and_one_that_returns_is_not
 
 
 @explored()
+async def test_a_main_that_never_got_to_run_is_cut_short():
+    app = tl.lifecycle(fake("slow", start_time=5), fake("batch", main=True))
+    assert (await run_for(1, app)).cut_short == ("batch",)
+
+
+@explored()
 async def test_a_non_critical_failure_is_reported_and_nothing_more():
     error = ValueError()
     extra = fake("extra", start_time=5, fail_after=1, error=error, critical=False)

@@ -43,7 +43,7 @@ async def test_it_is_restarted_as_one_service():
 
 
 @explored()
-async def test_a_planned_restart_reaches_its_tokens():
+async def test_its_tokens_carry_its_hosts_cause():
     causes = []
 
     async def worker(stop_token):
@@ -53,7 +53,23 @@ async def test_a_planned_restart_reaches_its_tokens():
     db = fake("db", fail_after=1, failures=1, restart=steady())
     host = tl.resource(lambda db: tl.lifecycle(tl.Service(worker)), needs={"db": db})
     await run_for(10, tl.lifecycle(db, host))
-    assert causes == [Trigger.RESTART, Trigger.COMPLETED]
+    assert causes == [Trigger.RESTART, Trigger.STOP]
+
+
+@explored()
+async def test_the_outer_shutdown_ends_its_restarts_and_allows_returns():
+    called = []
+
+    async def leaves_early():
+        await app.token.wait()
+
+    down = fake("down", fail_after=0.5, restart=steady())
+    late = fake("late", fail_after=2, restart=steady(0), critical=False)
+    host = subtree(subtree(tl.Service(leaves_early, stop=called.append), down, late, name="deep"))
+    app = tl.lifecycle(host, drain_delay=5)
+    report = await run_for(1, app)
+    assert down.times("launched") == late.times("launched") == [0]
+    assert (report.errors, report.cut_short, called) == ((), ("host/deep/down",), [None])
 
 
 @explored()
@@ -161,6 +177,7 @@ async def test_a_lifecycle_in_a_handler_or_a_strangers_nursery_leaves_health_alo
         async with trio.open_nursery() as handlers:
             handlers.start_soon(tl.lifecycle(fake("per request", start_time=9)).run)
             outside.start_soon(tl.lifecycle(fake("stranger", start_time=9)).run)
+            outside.start_soon(tl.current_controller().wait)  # which is no wait from the inside
             await stop_token.wait()
             handlers.cancel_scope.cancel()
 

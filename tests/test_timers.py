@@ -6,6 +6,7 @@ from math import inf
 
 import pytest
 import trio
+import trio.lowlevel
 
 import trio_lifecycle as tl
 from trio_lifecycle._deadlines import Deadlines
@@ -17,7 +18,7 @@ from .helpers import explored, logged, run_for, steady
 class Wakes(list):
     """Timers whose wakes are recorded as (key, time), and then do what `then` says."""
 
-    def __init__(self, then=lambda key: trio.sleep(0)):
+    def __init__(self, then=lambda key: trio.lowlevel.checkpoint()):
         self.then = then
         self.timers = tl.Timers(self.wake, backoff=tl.Backoff(1, jitter=0))
 
@@ -121,6 +122,15 @@ async def test_a_slow_wake_delays_no_other_key_and_finishes_at_the_stop(caplog):
     assert (wakes, report.duration, report.clean) == ([("slow", 0), ("quick", 1)], 3, True)
     assert wakes.timers.nearest() == 3
     assert "1 holds not fired" in logged(caplog, "holds_left")[0].message
+
+
+@explored(1)
+async def test_a_wake_may_be_a_plain_function():
+    woken = []
+    timers = tl.Timers(woken.append)
+    timers.hold("k", 0)
+    await timers.fire_due()
+    assert (woken, timers.nearest()) == (["k"], None)
 
 
 @explored()

@@ -26,7 +26,7 @@ OWNER: ContextVar[Supervisor | Monitor | None] = ContextVar("trio_lifecycle", de
 
 @disable_ki_protection
 async def call_back(fn: Callable[..., object], *args: object) -> object:
-    """Call a stop callback or a probe, sync or async."""
+    """Call a function that may be sync or async."""
     result = fn(*args)
     return await result if inspect.isawaitable(result) else result
 
@@ -34,13 +34,14 @@ async def call_back(fn: Callable[..., object], *args: object) -> object:
 class Attempt:
     """One run of a service. It is also that run's `task_status`."""
 
-    __slots__ = ("_announced", "_may_leave", "_supervisor", "scope", "task", "token")
+    __slots__ = ("_announced", "_may_leave", "_supervisor", "scope", "stale", "task", "token")
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._announced = False
         self._may_leave = trio.Event() if supervisor.spec.kind == "resource" else None
         self.scope = trio.CancelScope()
+        self.stale = False  # it has failed, or a value that it holds is gone
         self.task = trio.lowlevel.current_task()
         self.token = StopToken(supervisor.note_cut_short) if supervisor.spec.takes_token else None
 

@@ -15,7 +15,7 @@ from ._ledger import BODY
 from ._log import logger
 from ._refuge import Refuge
 from ._report import Report
-from ._stacks import position
+from ._stacks import own_position
 from ._states import Ending, State, Trigger
 from ._token import Shutdown
 
@@ -77,8 +77,8 @@ class Conductor:
         """Record completion, unless anything else has triggered the shutdown or could."""
         self._poll_for_cancellation()
         host = self._crew.host
-        if host and host.turn and host.turn.cause.trigger is Trigger.RESTART:
-            self._crew.trigger(host.turn.cause)  # so that its workers leave their backlog
+        if host and host.turn and host.spec.kind == "resource":
+            self._crew.trigger(host.turn.cause)  # a subtree stops for its host's reason
         self._crew.trigger(Shutdown(Trigger.COMPLETED))
 
     def _poll_for_cancellation(self) -> None:
@@ -103,11 +103,12 @@ class Conductor:
         with trio.move_on_at(move_on_at) as self._phase_scope:
             await self._narrate(body.out_of_the_way, self._log_slow_body)
         if body.task is not None and not body.out_of_the_way.is_set():
-            why = f"the services had to go on without it; it is at {position([body.task])}"
+            why = f"the services had to go on without it; it is at {own_position(body.task)}"
             crew.ledger.note_cut_short(BODY, why)
 
     def _log_slow_body(self) -> None:
-        text = f"holds up the stop, at {position(filter(None, [self._body.task]))}"
+        assert self._body.task is not None
+        text = f"holds up the stop, at {own_position(self._body.task)}"
         self._crew.ledger.log_service(logging.INFO, BODY, "waiting", text)
 
     async def _give_up(self, budget: Budget) -> None:
@@ -181,8 +182,8 @@ class Conductor:
         while not event.is_set():
             with trio.move_on_after(_PROGRESS_EVERY if logger.isEnabledFor(logging.INFO) else inf):
                 await event.wait()
-                return
-            log_progress()
+            if not event.is_set():
+                log_progress()
 
 
 _PARENT = Shutdown(Trigger.PARENT, "an enclosing scope was cancelled")

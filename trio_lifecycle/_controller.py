@@ -22,6 +22,7 @@ from ._errors import split_cancelled
 from ._ledger import BODY
 from ._report import Event, Failure, Interrupted, Report, Statistics
 from ._service import Service
+from ._stacks import is_inside
 from ._states import State, Trigger
 from ._token import Shutdown, StopToken
 
@@ -157,8 +158,9 @@ class Controller:
 
     def _trigger_soon(self, token: trio.lowlevel.TrioToken, cause: Shutdown) -> None:
         self._watchdog(self._crew.timeout)
+        self._crew.pending = self._crew.pending or (cause, self._crew.now())
         with suppress(trio.RunFinishedError):
-            token.run_sync_soon(self._crew.trigger, cause, self._crew.now())
+            token.run_sync_soon(self._crew.trigger, cause)
 
     @enable_ki_protection
     async def wait(self) -> Report:
@@ -303,7 +305,10 @@ class Controller:
 
     def _refuse_insiders(self, method: str) -> None:
         owner = OWNER.get()
-        if owner is not None and self._crew in owner.crew.lineage():
+        if owner is None or self._crew not in owner.crew.lineage():
+            return
+        # A task that a service put in someone else's nursery is not waited for.
+        if any(is_inside(trio.lowlevel.current_task(), task) for task in owner.tasks):
             raise RuntimeError(
                 f"{owner.name!r} called {method}() on a lifecycle that is waiting for it: "
                 "use `await stop_token.wait()` or `await app.token.wait()` instead"

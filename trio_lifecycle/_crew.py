@@ -59,6 +59,9 @@ class Crew:
 
         self.state = State.NEW
         self.cause: Shutdown | None = None
+        # A trigger from a signal handler or a thread, and its time, until the loop gets to it.
+        self.pending: tuple[Shutdown, float] | None = None
+        self.ending = False  # this lifecycle, or one around it, is shutting down
         self.budget: Budget | None = None
         self.was_running = False
         self.host: Supervisor | None = None
@@ -130,6 +133,9 @@ class Crew:
 
     def release_start(self, i: int) -> None:
         self._todo.extend(self.starts.release(i))
+
+    def came_up(self, i: int) -> None:
+        self.release_start(i)
         # Holders of a non-critical service wait for more than its gate.
         self._todo.extend(self.graph.holders.get(i, ()))
 
@@ -143,7 +149,7 @@ class Crew:
 
     def recall_with_holders(self, failed: Supervisor) -> None:
         """Stop what is left of a failed service, and first all that hold its value."""
-        if self.cause is not None:
+        if self.ending:
             return
         reason = f"{failed.name!r} {'gave up' if failed.gave_up else 'is restarting'}"
         if failed.busy or failed.spec.kind == "job" or failed.index in self.graph.holders:
@@ -157,11 +163,10 @@ class Crew:
                 if holder.gave_up or (holder.finished and holder.spec.main):
                     continue
                 if not failed.gave_up:
-                    if not holder.up and holder.state is not ServiceState.STARTING:
+                    if not holder.is_current:
                         continue  # it is down already, and so are its own holders
-                    if holder.is_recalled:
-                        continue
-                    self.starts.hold(i)
+                    if holder.spec.critical:
+                        self.starts.hold(i)
                 elif holder.finished and i not in self.graph.holders:
                     continue  # a job whose work is done, and whose result nobody uses
                 else:
@@ -176,16 +181,14 @@ class Crew:
 
     # Stopping
 
-    def trigger(self, cause: Shutdown, asked_at: float | None = None) -> None:
-        """Begin the shutdown, unless it has begun. No turn starts before `open_turns`.
-
-        The budget counts from `asked_at`, if the news had to wait for a blocked loop.
-        """
+    def trigger(self, cause: Shutdown) -> None:
+        """Begin the shutdown, unless it has begun. No turn starts before `open_turns`."""
         if self.cause is not None:
             return
-        self.cause = cause
+        cause, now = self.pending or (cause, self.now())
+        self.cause, self.triggered_at = cause, now
         self._turns_are_open = False
-        now = self.triggered_at = self.now() if asked_at is None else asked_at
+        self._spread_the_end()
         deadline = min(now + self.timeout, self._ceiling())
         self.budget = Budget(now, deadline, self.graph.levels + 1)  # one more for the body
         for supervisor in self.supervisors:
@@ -195,6 +198,12 @@ class Crew:
         self._announce_deadline(cause, self.budget)
         self.start_is_over.set()
         self.move(State.STOPPING, f": {cause}")
+
+    def _spread_the_end(self) -> None:
+        self.ending = True
+        for supervisor in self.supervisors:
+            for subtree in supervisor.subtrees:
+                subtree._spread_the_end()
 
     def trigger_by_error(self, name: str, error: BaseException) -> None:
         leaving = first_exit(error)
@@ -259,6 +268,7 @@ class Crew:
         # A task that a service put in someone else's nursery has its variables too.
         if is_inside(task, host.attempt.task):
             self.host = host
+            self.ending = host.crew.ending
             # One that a request handler opens must not make the whole server unready.
             self.counts_for_host_health = task is host.attempt.task or not host.up
             host.subtrees += (self,)

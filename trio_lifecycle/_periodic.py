@@ -2,19 +2,21 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import Unpack
 
 import trio
 
 from . import _arguments
+from ._calls import call_back
 from ._log import log
 from ._service import Options, Service
 from ._token import StopToken
 
 
 def periodic(
-    fn: Callable[..., Awaitable[object]], *, every: float, **options: Unpack[Options]
+    fn: Callable[..., object], *, every: float, **options: Unpack[Options]
 ) -> Service[None]:
     """Make a service that calls ``await fn()`` at its launch and then ``every`` seconds.
 
@@ -33,7 +35,7 @@ def periodic(
         start = trio.current_time()
         count = 0
         while not stop_token.cancelled:
-            await fn(**needs)
+            await call_back(partial(fn, **needs))
             # The allowance keeps rounding from costing a call of exactly `every` its next beat.
             following = max(count + 1, math.ceil((trio.current_time() - start) / every - 1e-9))
             if skipped := following - count - 1:

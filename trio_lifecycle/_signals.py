@@ -50,8 +50,8 @@ class SignalHandler:
         for number in self.signals:
             if threading.current_thread() is not threading.main_thread():
                 raise RuntimeError(
-                    "only the main thread can handle signals: leave out signals=, "
-                    "and call app.stop() from a handler of your own"
+                    "only the main thread can handle signals: pass signals=False, "
+                    "and have the main thread call app.stop()"
                 )
             if isinstance(signal.getsignal(number), SignalHandler):
                 raise RuntimeError(

@@ -52,8 +52,14 @@ def stacks(roots: Iterable[Task], limit: int = _MAX_TASKS) -> str:
 
 def position(roots: Iterable[Task]) -> str:
     """Return one line that says where these tasks wait, innermost first."""
+    tasks = sorted(islice(family(roots), _MAX_TASKS), key=lambda found: -found[1])
+    return own_position(*(task for task, _ in tasks))
+
+
+def own_position(*tasks: Task) -> str:
+    """Like `position`, without their children."""
     places: dict[str, None] = {}
-    for task, _ in sorted(islice(family(roots), _MAX_TASKS), key=lambda found: -found[1]):
+    for task in tasks:
         for frame in _own_frames(task)[-1:]:
             places[f"{frame.name} ({frame.filename}:{frame.lineno})"] = None
     return one_line(", ".join(islice(places, 3))) or "a wait inside Trio"

@@ -90,8 +90,9 @@ class Supervisor:
         )
 
     @property
-    def is_recalled(self) -> bool:
-        return self._recall is not None
+    def is_current(self) -> bool:
+        """Whether it is up, or starting with values that are."""
+        return self.up or (self.attempt is not None and not self.attempt.stale)
 
     @property
     def tasks(self) -> list[Task]:
@@ -116,8 +117,13 @@ class Supervisor:
                 self._pass_the_turn()
         if self.attempt is None and self.turn is None:
             self._rest()
-            if crew.cause is None and self.state in (PENDING, RESTARTING):
+            if self._wants_launch():
                 self._consider_launch()
+
+    def _wants_launch(self) -> bool:
+        if self.state is PENDING:
+            return self.crew.cause is None
+        return self.state is RESTARTING and not self.crew.ending
 
     def _consider_launch(self) -> None:
         crew = self.crew
@@ -139,7 +145,7 @@ class Supervisor:
     def _begin_turn(self, cause: Shutdown) -> None:
         for_good = self.crew.cause is not None
         calls_back = self._owes_callback and (for_good or not self._crashed)
-        if self.attempt is None and not calls_back:
+        if (self.attempt is None and not calls_back) or (self.finished and not for_good):
             return
         if self.state is not RUNNING:
             self.crew.alarms.clear(self)  # its start timeout, or its backoff
@@ -156,6 +162,8 @@ class Supervisor:
         for_good = self.crew.cause is not None
         if for_good and self._awaits_restart and self.spec.critical and not self.gave_up:
             self.cut_short("it was down, awaiting a restart")
+        elif for_good and self.spec.main and self.started_at is None and not self.gave_up:
+            self.cut_short("it is a main service, and never got to run")
         self._recall = None
         self.crew.release_stop(self.index)
 
@@ -168,11 +176,14 @@ class Supervisor:
         elif self.state is PENDING:
             if self.crew.cause is not None:
                 self._move(ServiceState.SKIPPED)
-        elif self.crew.cause is None:
+        elif not self.crew.ending:
             self._awaits_restart = True
             self._move(RESTARTING)
         elif self.state is not ServiceState.SKIPPED:
-            self._move(STOPPING if self._owes_callback and self._recall else ServiceState.STOPPED)
+            turn_is_to_come = self._recall is not None or self.crew.cause is None
+            self._move(
+                STOPPING if self._owes_callback and turn_is_to_come else ServiceState.STOPPED
+            )
 
     def _move(self, state: ServiceState) -> None:
         if state is self.state or self.crew.ledger.closed:
@@ -188,7 +199,7 @@ class Supervisor:
     async def _run(self) -> None:
         self._spawned = False
         # Much can happen between a spawn and its first step.
-        if self.crew.cause is None and self._is_provided_for():
+        if self._wants_launch() and self._is_provided_for():
             OWNER.set(self)
             attempt = self._begin_attempt()
             result, cancelled, error = None, False, None
@@ -200,7 +211,7 @@ class Supervisor:
                         cancelled, error = self.sift(raised, attempt.scope)
             except RuntimeError as misnested:  # it left a cancel scope open
                 error = misnested
-            self._end_attempt(result, cancelled, error)
+            self._end_attempt(attempt, result, cancelled, error)
         self.crew.settle(self.index)
 
     def _begin_attempt(self) -> Attempt:
@@ -235,7 +246,9 @@ class Supervisor:
         self._take_value(value)
         if self.state is STARTING:  # else it has been cancelled already
             self._move(RUNNING)
-            self._come_up()
+            self.crew.alarms.clear(self)
+            if not attempt.stale:
+                self._come_up()
             self.crew.settle()
 
     def _take_value(self, value: object) -> None:
@@ -246,23 +259,23 @@ class Supervisor:
 
     def _come_up(self) -> None:
         crew = self.crew
-        crew.alarms.clear(self)
-        if self._recall is not None and not self._is_provided_for():
-            return  # ready too late: what it holds is already gone
         self.up = True
         self._awaits_restart = False
         if self.streak is not None and not any(m.check.interval for m in self.monitors):
             self.streak.healthy(crew.now())
         for monitor in self.monitors:
             monitor.resume()
-        crew.release_start(self.index)
+        crew.came_up(self.index)
 
-    def _end_attempt(self, result: object, cancelled: bool, error: BaseException | None) -> None:
+    def _end_attempt(
+        self, attempt: Attempt, result: object, cancelled: bool, error: BaseException | None
+    ) -> None:
         spec, crew = self.spec, self.crew
         was = self.state
         self.attempt = None
+        self.up = False
         self._note_the_end()
-        told = self._recall is not None or was is STOPPING or crew.cause is not None
+        crew.alarms.clear(self)
         if spec.kind == "resource" and isinstance(error, Interrupted):
             error = None  # a subtree that ended by itself has simply returned
         if error is not None:
@@ -274,9 +287,11 @@ class Supervisor:
         elif spec.kind == "job" or (spec.main and was is not STOPPING):
             if spec.kind == "job" or self.ready_at is None:
                 self._take_value(result if spec.kind == "job" else None)
-            if not self.gave_up and self._delay is None and (spec.main or not self._is_stale()):
+            # The work of a main service is not done twice, unless its token may have ended it.
+            whole = spec.main and not (attempt.token and attempt.token.cancelled)
+            if (whole or not attempt.stale) and not self.gave_up and self._delay is None:
                 self._finish()
-        elif not told:
+        elif not (attempt.stale or crew.ending):
             self._crashed = True
             self.fail(
                 RuntimeError(
@@ -284,13 +299,6 @@ class Supervisor:
                     "to end, make it a job(), or pass main=True to end the lifecycle with it"
                 )
             )
-        if not self.finished:
-            self.up = False
-            crew.alarms.clear(self)
-
-    def _is_stale(self) -> bool:
-        """Whether it was recalled because a value that it holds is gone."""
-        return self._recall is not None and self.crew.cause is None
 
     def _finish(self) -> None:
         self.finished = True
@@ -334,7 +342,7 @@ class Supervisor:
         crew = self.crew
         self.last_error = error
         self._go_down()
-        if not retriable or self.gave_up or crew.cause is not None:
+        if not retriable or self.gave_up or crew.ending:
             self._delay = None
         elif self._delay is None and self.streak is not None:  # one run counts once
             self._delay = self.streak.next_delay()
@@ -355,6 +363,8 @@ class Supervisor:
 
     def _go_down(self) -> None:
         self.up = self.finished = False
+        if self.attempt is not None:
+            self.attempt.stale = True
         if self.streak is not None:
             self.streak.unhealthy(self.crew.now())
         self._suspend_checks()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
@@ -10,6 +10,7 @@ import trio
 
 from . import _arguments
 from ._backoff import Backoff, delay
+from ._calls import call_back
 from ._deadlines import Deadlines
 from ._errors import describe
 from ._log import log, one_line
@@ -28,7 +29,7 @@ class Timers(Generic[K]):
 
     def __init__(
         self,
-        wake: Callable[[K], Awaitable[object]],
+        wake: Callable[[K], object],
         *,
         backoff: Backoff = Backoff(),  # noqa: B008  (it is frozen)
     ) -> None:
@@ -139,7 +140,7 @@ class Timers(Generic[K]):
     async def _wake_one(self, key: K) -> None:
         try:
             if not self._overruled[key]:  # it may have been, since we were spawned
-                await self._wake(key)
+                await call_back(self._wake, key)
                 if not self._overruled[key]:
                     self.release(key)
         except Exception as error:

@@ -82,7 +82,7 @@ class Watchdog:
         frames = sys._current_frames()
         for thread in threading.enumerate():
             frame = frames.get(thread.ident or 0)
-            if frame is not None and frame.f_back and not self._is_ours(frame):
+            if frame is not None and not self._is_ours(frame):
                 lines.append(f"thread {thread.name!r}{' (daemon)' if thread.daemon else ''}:\n")
                 lines += traceback.format_stack(frame)
         # Straight to the descriptor: the thread at fault may hold the lock of sys.stderr.

@@ -19,7 +19,9 @@ CLIENTS = 20
 
 def free_ports(count):
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [sock.getsockname()[1] for sock in sockets]
 
 

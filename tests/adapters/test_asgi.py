@@ -18,7 +18,17 @@ from trio_lifecycle.adapters._asgi_door import Door
 from trio_lifecycle.testing import ManualToken, fake
 
 from ..helpers import logged, steady
-from .web import client, get, loopback, port_of, read_to_end, respond, serving, until_refused
+from .web import (
+    client,
+    get,
+    loopback,
+    open_websocket,
+    port_of,
+    read_to_end,
+    respond,
+    serving,
+    until_refused,
+)
 
 
 async def ok(scope, receive, send):
@@ -28,7 +38,7 @@ async def ok(scope, receive, send):
 async def test_a_factory_gets_its_needs_the_lifespan_runs_and_the_config_is_kept():
     steps = []
 
-    def make_app(greeting):
+    async def make_app(greeting):
         @contextlib.asynccontextmanager
         async def lifespan(app):
             steps.append("startup")
@@ -176,20 +186,46 @@ async def test_a_client_that_stops_reading_is_hung_up_on(graceful):
 async def test_a_failed_bind_fails_the_start_with_the_address_and_runs_no_lifespan():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        server = asgi_server(pytest.fail, loopback(bind=["127.0.0.1:0", address]))
+        server = asgi_server(
+            lambda *_: pytest.fail("it ran"), loopback(bind=["127.0.0.1:0", address])
+        )
         with pytest.RaisesGroup(pytest.RaisesExc(OSError, match=f"{address}: Address already")):
             await tl.lifecycle(server).run()
     gc.collect()  # a leaked socket would warn here
 
 
-async def test_a_failed_lifespan_fails_the_start():
+@pytest.mark.parametrize("phase", ["startup", "shutdown"])
+async def test_a_lifespans_error_is_the_services_failure(phase):
+    error, entered = OSError(phase), []
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app):
+        if phase == "shutdown":
+            yield
+        raise error
+
+    with pytest.raises(ExceptionGroup) as caught:
+        async with tl.lifecycle(asgi_server(Starlette(lifespan=lifespan), loopback())):
+            entered.append(True)
+    assert (caught.value.exceptions, bool(entered)) == ((error,), phase == "shutdown")
+
+
+async def test_a_lifespan_that_only_says_it_failed():
     async def broken(scope, receive, send):
         await receive()
         await send({"type": "lifespan.startup.failed", "message": "no licence"})
 
-    with pytest.raises(ExceptionGroup) as caught:
+    with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="startup.failed: no licence")):
         await tl.lifecycle(asgi_server(broken, loopback())).run()
-    assert caught.group_contains(Exception, match="no licence")
+
+
+async def test_an_app_that_raises_on_lifespan_has_none():
+    async def http_only(scope, receive, send):
+        assert scope["type"] == "http"
+
+    async with tl.lifecycle(asgi_server(http_only, loopback())) as app:
+        pass
+    assert app.report.clean
 
 
 async def test_max_requests_is_a_failure_that_can_be_restarted(caplog):
@@ -211,9 +247,12 @@ async def echo(socket):
 
 async def push(socket):
     await socket.accept()
-    while True:
-        await socket.send_text("tick")
-        await trio.sleep(0.01)
+    try:
+        while True:
+            await socket.send_text("tick")
+            await trio.sleep(0.01)
+    finally:
+        await clean_up()
 
 
 async def silent(socket):
@@ -226,6 +265,10 @@ async def tidy(socket):
     await socket.accept()
     async for text in socket.iter_text():
         await socket.send_text(text)
+    await clean_up()
+
+
+async def clean_up():
     await trio.sleep(1.1)  # longer than a handler that only pushes is given
     logging.getLogger("tidy").warning("cleaned up")
 
@@ -243,7 +286,7 @@ async def test_websockets_get_close_code_1001(endpoint, caplog):
     config = loopback(errorlog=logging.getLogger("server"))
     async with (
         serving(starlette, config=config) as (app, urls),
-        trio_websocket.open_websocket_url(urls[0].replace("http", "ws")) as websocket,
+        open_websocket(urls) as websocket,
     ):
         await websocket.send_message("hello")
         await websocket.get_message()
@@ -252,7 +295,7 @@ async def test_websockets_get_close_code_1001(endpoint, caplog):
             while True:
                 await websocket.get_message()
     assert (closed.value.reason.code, app.report.clean) == (1001, True)
-    assert caplog.messages == ["cleaned up"] * (endpoint is tidy)
+    assert caplog.messages == ["cleaned up"] * (endpoint in (push, tidy))
 
 
 async def test_a_websocket_accepted_late_is_closed_too():
@@ -263,7 +306,7 @@ async def test_a_websocket_accepted_late_is_closed_too():
     starlette = Starlette(routes=[WebSocketRoute("/", late)])
     async with serving(starlette) as (app, urls), trio.open_nursery() as nursery:
         nursery.start_soon(stop_soon)
-        async with trio_websocket.open_websocket_url(urls[0].replace("http", "ws")) as websocket:
+        async with open_websocket(urls) as websocket:
             with pytest.raises(trio_websocket.ConnectionClosed) as closed:
                 await websocket.get_message()
     assert (closed.value.reason.code, app.report.clean) == (1001, True)
@@ -284,14 +327,13 @@ async def test_a_handler_may_close_after_the_goodbye_and_its_own_errors_show(cap
 
     codes = []
     config = loopback(errorlog=logging.getLogger("server"))
-    async with serving(handler, config=config) as (app, urls):
-        url = urls[0].replace("http", "ws")
-        async with (
-            trio_websocket.open_websocket_url(url + "/closes"),
-            trio_websocket.open_websocket_url(url),
-        ):
-            app.stop()
-            await app.wait()
+    async with (
+        serving(handler, config=config) as (app, urls),
+        open_websocket(urls, "/closes"),
+        open_websocket(urls),
+    ):
+        app.stop()
+        await app.wait()
     assert codes == [1001, 1001]
     assert "my own" in caplog.text
 

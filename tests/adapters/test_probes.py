@@ -1,7 +1,7 @@
 import httpx
 import pytest
-import trio
-import trio_websocket
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 import trio_lifecycle as tl
 from trio_lifecycle.adapters import probe_app, probe_server
@@ -51,9 +51,9 @@ async def test_methods_paths_and_headers():
     async with tl.lifecycle(probes) as app, client(app.value(probes)) as http:
         get, head = await http.get("/livez/"), await http.head("/livez")
         post, missing = await http.post("/livez"), await http.get("/")
-        with pytest.raises(trio_websocket.ConnectionRejected):
-            async with trio_websocket.open_websocket_url("ws" + app.value(probes)[0][4:]):
-                await trio.lowlevel.checkpoint()
+        upgrade = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
+        websocket = await http.get("/", headers=upgrade | {"sec-websocket-key": "A" * 22 + "=="})
+    assert websocket.status_code == 403
     assert [r.status_code for r in (get, head, post, missing)] == [200, 200, 405, 404]
     assert (head.content, head.headers["content-length"]) == (b"", str(len(get.content)))
     assert post.headers["allow"] == "GET, HEAD"
@@ -63,9 +63,6 @@ async def test_methods_paths_and_headers():
 
 
 async def test_probe_app_can_be_mounted():
-    from starlette.applications import Starlette
-    from starlette.routing import Mount
-
     async with tl.lifecycle(fake("a")) as app:
         transport = httpx.ASGITransport(Starlette(routes=[Mount("/ops", probe_app(app))]))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:

@@ -5,19 +5,20 @@ import time
 from pathlib import Path
 
 import pytest
-import trio
 
 import trio_lifecycle as tl
 from trio_lifecycle.adapters import process
+from trio_lifecycle.testing import sweep
 
 from ..children import child, finish
 from ..helpers import logged, steady
 
-# Each prints a pid once its signal handling is in place.
-POLITE = "trap 'sleep 0.1; exit 0' TERM; sleep 600 & echo $!; wait"
-STUBBORN = "trap '' TERM; sleep 600 & echo $!; wait"
-STUBBORN_ORPHAN = "sh -c 'trap \"\" TERM; echo $$; exec sleep 600' & wait"
-SLOW_ORPHAN = "sh -c 'trap \"sleep 0.2; exit\" TERM; echo $$; sleep 600 & wait' & wait"
+# The pid is printed by a fresh shell, since one that has just forked still has its parent's traps.
+SLEEPER = "sh -c 'echo $$; exec sleep 600' & wait"
+POLITE = f"trap 'sleep 0.1; exit 0' TERM; {SLEEPER}"
+STUBBORN = f"trap '' TERM; {SLEEPER}"
+STUBBORN_ORPHAN = f"({STUBBORN}) & wait"
+SLOW_ORPHAN = f"({POLITE}) & wait"
 
 
 def shell(script, **options):
@@ -40,7 +41,7 @@ def is_alive(pid):
         (SLOW_ORPHAN, {}, False),
         (STUBBORN, {"kill_after": 0.1}, True),
         (STUBBORN, {"kill_after": 600, "stop_timeout": 1}, True),
-        (STUBBORN, {"graceful": False}, True),
+        (POLITE, {"graceful": False}, False),
         (STUBBORN_ORPHAN, {"kill_after": 0.1}, True),
     ],
 )
@@ -92,16 +93,21 @@ async def test_a_process_that_was_signalled_along_with_us_is_no_failure():
 
 
 async def test_a_bad_status_when_asked_is_logged(caplog):
-    service = shell("trap 'exit 7' TERM; sleep 600 & echo $!; wait")
+    service = shell(f"trap 'exit 7' TERM; {SLEEPER}")
     async with tl.lifecycle(service) as app:
         await printed_pid(app, service)
     assert "status 7" in logged(caplog, "process_status")[0].message
 
 
+def test_a_stop_at_any_step_of_the_spawn_is_clean():
+    reports = []
+    sweep(lambda: tl.lifecycle(process(["sleep", "600"])), run_for=0.05, check=reports.append)
+    assert all(report.clean for report in reports)
+
+
 async def test_a_missing_program_fails_the_start():
     with pytest.RaisesGroup(pytest.RaisesExc(FileNotFoundError, match="no-such-program")):
         await tl.lifecycle(process(["no-such-program"])).run()
-    await trio.lowlevel.checkpoint()
 
 
 def test_ctrl_c_reaches_it_only_at_its_turn():

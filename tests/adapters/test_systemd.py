@@ -43,10 +43,12 @@ def manager(request, monkeypatch, tmp_path_factory):
         yield Manager(sock)
 
 
-@pytest.mark.parametrize("first", [True, False])
-async def test_stopping_comes_at_once_and_pings_go_on_to_the_end(manager, autojump_clock, first):
+@pytest.mark.parametrize(("first", "after"), [(True, None), (True, ()), (False, None)])
+async def test_stopping_comes_at_once_and_pings_go_on_to_the_end(
+    manager, autojump_clock, first, after
+):
     before = all_tasks()
-    services = [systemd(), fake("a", start_time=1, stop_time=10)]
+    services = [systemd(), fake("a", start_time=1, stop_time=10, after=after)]
     app = tl.lifecycle(*services[:: 1 if first else -1], shutdown_timeout=20)
     async with app:
         await trio.sleep(3.5)

@@ -37,6 +37,19 @@ async def test_its_error_is_the_services_failure():
     assert caught.value.exceptions == (errors[1],)
 
 
+async def test_an_error_after_cancellation_is_not_lost():
+    running = threading.Event()
+
+    def work(stop):
+        running.set()
+        stop.wait(20)
+        raise OSError
+
+    with pytest.RaisesGroup(OSError):
+        async with tl.lifecycle(thread(work, graceful=False)):
+            await trio.to_thread.run_sync(running.wait)
+
+
 async def test_one_that_ignores_its_event_is_abandoned_with_its_stack(caplog):
     release, running = threading.Event(), threading.Event()
 

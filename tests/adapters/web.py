@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 import trio
+import trio_websocket
 from hypercorn import Config
 
 import trio_lifecycle as tl
@@ -42,6 +43,15 @@ async def serving(handler, *before, config=None, timeout=10, drain_delay=0, **op
         await nursery.start(app.run)
         yield app, app.value(server)
         app.stop()
+
+
+@asynccontextmanager
+async def open_websocket(urls, path="/"):
+    # With a stream of our own, since trio-websocket may leave its own unclosed.
+    stream = await trio.open_tcp_stream("127.0.0.1", port_of(urls))
+    async with stream, trio.open_nursery() as nursery:
+        yield await trio_websocket.wrap_client_stream(nursery, stream, "test", path)
+        nursery.cancel_scope.cancel()
 
 
 async def get(port, path="/"):

@@ -258,9 +258,9 @@ class Judge:
             assert name in self.report.cut_short
         failures = self.failures(script)
         retried = failures and all(failure.will_restart for failure in failures)
-        if script.critical and retried and runs[-1].error and script.kind != "subtree":
-            if runs[-1].ended <= self.trigger:
-                assert name in self.report.cut_short, "it was down, awaiting a restart"
+        crashed = runs and runs[-1].error and runs[-1].ended <= self.trigger
+        if script.critical and retried and crashed and script.kind != "subtree":
+            assert name in self.report.cut_short, "it was down, awaiting a restart"
         # And no false alarm: a well-behaved service is not blamed.
         innocent = not failures and not script.needs and not self.forced and self.budget > 0
         if innocent and script.kind != "main" and name in self.report.cut_short:

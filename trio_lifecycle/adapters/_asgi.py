@@ -7,13 +7,15 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import trio
 from trio.lowlevel import Task
 
 from .. import Service, StopToken, _arguments, current_controller
+from .._calls import call_back
 from .._service import Options
 from .._stacks import family
 from ._asgi_door import Door
@@ -52,7 +54,8 @@ def asgi_server(
     async def run(
         *, task_status: trio.TaskStatus[list[str]], stop_token: StopToken, **needs: object
     ) -> None:
-        await serve(app(**needs) if "needs" in options else app, config, stop_token, task_status)
+        made = await call_back(partial(app, **needs)) if "needs" in options else app
+        await serve(_checked(made), config, stop_token, task_status)
         if not (
             options.get("main") or stop_token.cancelled or current_controller().token.cancelled
         ):
@@ -61,7 +64,23 @@ def asgi_server(
                 "pass restart=Restart() to start it again, or main=True to end the lifecycle"
             )
 
-    return Service(run, **options)
+    service = Service(run, **options)
+    if "needs" in options:
+        _arguments.check_call(app, _arguments.name_for(app, None), [], options["needs"])
+    else:
+        _checked(app)
+    return service
+
+
+def _checked(app: Any) -> AsgiApp:
+    _arguments.function("the ASGI app", app)
+    found = _arguments.parameters(app)
+    if len(found.positional) < 3 and not found.takes_any_positional:
+        raise TypeError(
+            f"{app!r} is no ASGI app, which takes (scope, receive, send). "
+            "If it makes one, call it, or pass needs= to have it called with those values"
+        )
+    return cast(AsgiApp, app)
 
 
 def import_hypercorn() -> ModuleType:
@@ -106,19 +125,22 @@ async def serve(
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(hang_up_after_grace, trio.lowlevel.current_task())
                 try:
-                    await import_hypercorn().trio.serve(
-                        door,
-                        config,
-                        shutdown_trigger=shutdown_trigger,
-                        task_status=task_status,
-                        mode="asgi",
-                    )
+                    with door.lifespan.server_scope:
+                        await import_hypercorn().trio.serve(
+                            door,
+                            config,
+                            shutdown_trigger=shutdown_trigger,
+                            task_status=task_status,
+                            mode="asgi",
+                        )
                 finally:
                     served.set()
         finally:
             # Hypercorn cancels what outlasts its grace, and returns as if all were well.
             if door.cut_off:
                 token.note_cut_short(f"requests cut off: {len(door.cut_off)}")
+            if door.lifespan.error is not None:
+                raise door.lifespan.error
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import trio
 from trio.lowlevel import Task
 
 from .. import StopToken
+from ._asgi_lifespan import Lifespan
 from ._asgi_websocket import WebSocket
 from ._common import AsgiApp, Message, Receive, Send
 
@@ -18,6 +19,7 @@ class Door:
         self._app = app
         self._shutdown = shutdown
         self._turn = turn
+        self.lifespan = Lifespan()
         self._is_shut = trio.Event()
         #: When a client was last left free to use its connection again.
         self.kept_alive_at = -inf
@@ -33,7 +35,7 @@ class Door:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await _lifespan(self._app, scope, receive, send)
+            await self.lifespan.serve(self._app, scope, receive, send)
             return
         if self._is_shut.is_set():
             await _refuse(scope, send)
@@ -65,24 +67,3 @@ async def _refuse(scope: Message, send: Send) -> None:
     headers = [(b"content-length", b"0"), *([_CLOSE] if scope["http_version"] < "2" else [])]
     await send({"type": f"{kind}.start", "status": 503, "headers": headers})
     await send({"type": f"{kind}.body", "body": b""})
-
-
-async def _lifespan(app: AsgiApp, scope: Message, receive: Receive, send: Send) -> None:
-    """Finish the protocol for an app that returns early, which would crash Hypercorn."""
-    seen = set()
-
-    async def noting_receive() -> Message:
-        message = await receive()
-        seen.add(message["type"])
-        return message
-
-    async def noting_send(message: Message) -> None:
-        seen.add(message["type"])
-        await send(message)
-
-    await app(scope, noting_receive, noting_send)
-    for phase in "lifespan.startup", "lifespan.shutdown":
-        if phase not in seen:
-            await receive()
-        if f"{phase}.complete" not in seen:
-            await send({"type": f"{phase}.complete"})

@@ -9,6 +9,7 @@ from .._log import log
 from ._common import AsgiApp, Message, Receive, Send
 
 _GOING_AWAY = 1001
+_CONNECTION_LOST = 1006
 _PUSHER_GRACE = 1.0
 
 
@@ -53,6 +54,7 @@ class WebSocket:
         if self._said_goodbye:
             if closing:
                 return
+            self._has_work = True  # its clean-up
             raise _Closed("the server is going away")
         self._closed |= closing
         await self._send(message)
@@ -75,5 +77,5 @@ class WebSocket:
 
     def _is_from_goodbye(self, error: BaseException) -> bool:
         """Frameworks turn a disconnection into an exception of their own, which is no error."""
-        disconnect = self._said_goodbye and getattr(error, "code", None) == _GOING_AWAY
-        return disconnect or isinstance(error, _Closed) or isinstance(error.__context__, _Closed)
+        disconnect = getattr(error, "code", None) in (_GOING_AWAY, _CONNECTION_LOST)
+        return isinstance(error, _Closed) or (self._said_goodbye and disconnect)

@@ -70,8 +70,8 @@ def process(
                     await group.leader.wait()
                 unasked = group.leader.poll() is not None
                 stopping = stop_token.cancelled or current_controller().token.cancelled
-                await _terminate(group, kill_after, stop_token)
             finally:
+                await _terminate(group, kill_after, stop_token)
                 if group.is_alive():
                     stop_token.note_cut_short("its process group had to be killed")
         status = await group.leader.wait()
@@ -95,8 +95,10 @@ async def _terminate(group: Group, kill_after: float, token: StopToken) -> None:
 
     group.signal(signal.SIGTERM)
     group.signal(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
-    with trio.move_on_at(kill_at()):
-        await group.leader.wait()
-    # Only one's own children can be waited for.
-    while group.is_alive() and trio.current_time() < kill_at():  # noqa: ASYNC110
-        await trio.sleep(_POLL)
+    # Shielded, so that a process that is merely cancelled still gets its time. That calls for
+    # polling the deadline, which may shrink; so do the others in its group, who are not ours.
+    while group.is_alive() and trio.current_time() < kill_at():
+        with trio.move_on_after(_POLL, shield=True):
+            await group.leader.wait()
+            if group.is_alive():
+                await trio.sleep_forever()

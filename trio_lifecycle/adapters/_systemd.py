@@ -7,7 +7,7 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Service, ServiceState, State, StopToken, Trigger, current_controller
+from .. import Controller, Service, ServiceState, State, StopToken, current_controller
 from .._log import one_line
 from .._service import Options
 from ._common import named
@@ -41,11 +41,9 @@ def systemd(**options: Unpack[Options]) -> Service[None]:
         finally:
             os.environ.update(taken)
             notifier.update()
-        assert stop_token.cause is not None
-        others = sum(s.state is ServiceState.RUNNING for s in app.statistics().services.values())
-        if others and stop_token.cause.trigger is not Trigger.RESTART:
-            # Its turn came before theirs, and systemd would kill them if the pings stopped.
-            trio.lowlevel.spawn_system_task(notifier.follow, name="systemd notifier")
+            if app.token.cancelled:
+                # Others may still be stopping, and systemd would kill them if the pings ended.
+                trio.lowlevel.spawn_system_task(notifier.follow, name="systemd notifier")
 
     return Service(run, **options)
 
@@ -56,31 +54,35 @@ class _Notifier:
         address = os.environ["NOTIFY_SOCKET"]
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._ping_every = _watchdog_seconds() / 2
-        self._next_ping = trio.current_time()
+        self._next_ping = trio.current_time() if self._ping_every < inf else inf
         self._trouble: dict[str, ServiceState] = {}
         self._told: tuple[State | None, str] = (None, "")
 
     async def follow(self) -> None:
         """Keep systemd informed until the lifecycle has stopped."""
-        with self._app.events() as events:
-            async with trio.open_nursery() as nursery:
-                if self._ping_every < inf:
-                    nursery.start_soon(self._ping)
+        app = self._app
+        # One task, which looks at the state whenever it wakes: it must be gone before the block is.
+        with app.events() as events:
+            while app.state is not State.STOPPED:
                 self.update()
-                async for event in events:
+                if (now := trio.current_time()) >= self._next_ping:
+                    if app.token.cancelled or (await app.liveness()).healthy:
+                        self._send("WATCHDOG=1")
+                    self._next_ping = now + self._ping_every
+                    continue
+                with trio.move_on_at(self._next_ping):
+                    event = await events.receive()
                     if event.service is not None and event.state in _TROUBLE:
                         self._trouble[event.service] = ServiceState(event.state)
                     elif event.service is not None and event.state is not ServiceState.STARTING:
                         self._trouble.pop(event.service, None)
-                    self.update()
-                nursery.cancel_scope.cancel()
 
     def update(self) -> None:
         state = self._app.state
         status = state.value + (f": {self._app.token.cause}" if self._app.token.cause else "")
         status += "".join(f"; {name} is {bad.value}" for name, bad in self._trouble.items())
         status = one_line(status[:_MAX_STATUS])  # a line break would start a new assignment
-        if (state, status) == self._told or state is State.STOPPED:
+        if (state, status) == self._told:
             return
         lines = [f"STATUS={status}"]
         if state is not self._told[0] and state is State.RUNNING:
@@ -91,14 +93,6 @@ class _Notifier:
                 lines.append(f"EXTEND_TIMEOUT_USEC={(max(left, 0) + 1) * 1e6:.0f}")
         if self._send("\n".join(lines)):
             self._told = state, status
-
-    async def _ping(self) -> None:
-        while True:
-            await trio.sleep_until(self._next_ping)
-            began = trio.current_time()
-            if (await self._app.liveness()).healthy:
-                self._send("WATCHDOG=1")
-            self._next_ping = began + self._ping_every
 
     def _send(self, text: str) -> bool:
         try:

@@ -59,12 +59,16 @@ def thread(fn: Callable[..., object], **options: Unpack[Options]) -> Service[Non
             # the report is true, a restart cannot overlap it, and a late error is seen.
             await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1), thread_name=name)
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(relay_stop)
-            result = await outcome.acapture(in_thread)  # or the nursery would wrap its error
-            done.set()
-            nursery.cancel_scope.cancel()
-        result.unwrap()
+        # Carried past the nursery, which would wrap an error, or replace it with a Cancelled.
+        result: outcome.Outcome[None] = outcome.Value(None)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(relay_stop)
+                result = await outcome.acapture(in_thread)
+                done.set()
+                nursery.cancel_scope.cancel()
+        finally:
+            result.unwrap()
 
     service: Service[None] = Service(run, **options)
     _arguments.check_call(fn, "fn", [], options.get("needs", {}), leading=1)

@@ -158,7 +158,7 @@ class _Run(trio.abc.Instrument):
         lines = [f"At mock time {trio.current_time():g} it was {statistics.state.value}:"]
         for name, service in statistics.services.items():
             tasks = [task for task in self._tasks if task.name == name]
-            where = f" at {position(tasks)}" if tasks else ""
+            where = f" at {position(tasks)}" if tasks and service.started_at is not None else ""
             lines.append(f"  {name!r} was {service.state.value}{where}")
         self.scene = "\n".join(lines)
         if self._how == "stop":

@@ -1,10 +1,9 @@
 """One seeded run on a mock clock, which ends even if the code under test does not."""
 
+import atexit
 import gc
-import sys
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from math import inf
 from typing import NoReturn
 
@@ -19,6 +18,8 @@ from ._seeding import seeded
 # Real seconds with nothing to do; the wait leaves room for a thread that we cannot see.
 _DEADLOCK_AFTER = 0.25
 _TIME_TO_UNWIND = 1.0
+
+_graves: list[object] = []
 
 
 def run_trial(test: Callable[[], Awaitable[object]], seed: int, timeout: float) -> None:
@@ -36,9 +37,8 @@ def run_trial(test: Callable[[], Awaitable[object]], seed: int, timeout: float) 
     except BaseException as error:
         if guard.verdict is None:
             raise
-        cause = None if guard.wreck else error
+        cause = None if guard.broken else error
     if guard.verdict is not None:
-        _clear_away(guard.wreck)
         raise AssertionError(guard.verdict) from cause
 
 
@@ -55,7 +55,7 @@ class _Guard(trio.abc.Instrument):
         self._give_up_at = self._last_step + timeout
         self._stepped = False
         self.verdict: str | None = None
-        self.wreck: list[Task] = []
+        self.broken = False
 
     async def run(self, test: Callable[[], Awaitable[object]]) -> None:
         with self._scope:
@@ -93,7 +93,8 @@ class _Guard(trio.abc.Instrument):
             self._scope.cancel()
         else:
             # Trio swallows an instrument's exception, but not one from its clock.
-            self.wreck = list(self._tasks)
+            self.broken = True
+            _bury(list(self._tasks))
             vars(self._clock)["current_time"] = _break_the_loop
 
 
@@ -101,13 +102,9 @@ def _break_the_loop() -> NoReturn:
     raise RuntimeError("tasks that ignore cancellation keep the run from ending")
 
 
-def _clear_away(tasks: list[Task]) -> None:
-    """Close the tasks of a broken run now, or their complaints would land in a later test."""
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
-    try:
-        while tasks:
-            with suppress(Exception):
-                tasks.pop().coro.close()
-        gc.collect()
-    finally:
-        sys.unraisablehook = hook
+def _bury(tasks: list[Task]) -> None:
+    """Keep the tasks of a broken run for good: freed, they would complain in some later test."""
+    grave: list[object] = [tasks]
+    grave.append(grave)  # only the cycle collector could free this, and it is stopped at exit
+    _graves.append(grave)
+    atexit.register(gc.freeze)
