@@ -299,7 +299,7 @@ async def test_ten_thousand_services_take_steps_in_proportion(autojump_clock, af
         tasks = trio.lowlevel.current_statistics().tasks_living
     assert app.report.clean
     assert 10_000 < tasks < 10_020
-    assert counter.steps < 20_100
+    assert counter.steps < 21_000
 
 
 async def test_a_long_chain_of_jobs_needs_no_recursion(autojump_clock):

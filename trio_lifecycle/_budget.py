@@ -12,16 +12,13 @@ RESERVE = 1 / 5
 class Budget:
     def __init__(self, now: float, deadline: float, levels: int) -> None:
         self._levels = levels
-        self.deadline = deadline
-        self._reserve = max(deadline - now, 0) * RESERVE
-
-    @property
-    def reserve_starts(self) -> float:
-        return inf if self.deadline == inf else self.deadline - self._reserve
+        self._reserve = inf
+        self.shrink(now, deadline)
 
     def shrink(self, now: float, deadline: float) -> None:
         self.deadline = deadline
         self._reserve = min(self._reserve, max(deadline - now, 0) * RESERVE)
+        self.reserve_starts = inf if deadline == inf else deadline - self._reserve
 
     def slot(self, now: float, depth: int) -> tuple[float, float]:
         """For a turn with `depth` more to follow: when to cancel it, and when to move on."""

@@ -51,7 +51,7 @@ class Conductor:
             with trio.move_on_after(left, shield=True) as self._budget_scope:
                 await self._drain(crew.budget)
                 await self._stop_body(crew.budget)
-                crew.open_turns()
+                await crew.open_turns()
                 await self._narrate(self._refuge.empty, crew.log_progress)
             if not self._refuge.empty.is_set():
                 await self._give_up(crew.budget)
@@ -113,9 +113,7 @@ class Conductor:
 
     async def _give_up(self, budget: Budget) -> None:
         crew = self._crew
-        # No time is left, so every turn that remains runs out at once, in order.
         self._body.take_turn()
-        crew.open_turns()
         crew.expire()
         # A subtree takes fewer steps than its host, so that it gets to name the culprit.
         for _ in range(_LAST_STEPS // len(list(crew.lineage()))):

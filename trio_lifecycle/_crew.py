@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # A subtree ends just before its host's deadline, so that the host can still return in time.
 _SUBTREE_SHARE = 0.99
+_TURNS_AT_ONCE = 16
 _MAX_PROGRESS_LINES = 5
 
 
@@ -71,7 +72,7 @@ class Crew:
         self.unwound = trio.Event()
 
         self._todo: deque[int] = deque()
-        self._turns_are_open = True
+        self.turns_are_open = True
         self._still_unwinding = 1  # our own tasks, and one more for each subtree
 
         self.supervisors: list[Supervisor] = []
@@ -109,7 +110,7 @@ class Crew:
 
     def launch(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self.settle(*range(len(self.supervisors)))
+        self.settle(*filter(self.starts.is_free, range(len(self.supervisors))))
 
     def spawn(self, fn: Callable[..., Awaitable[None]], *args: object, name: str) -> None:
         # Whichever task is running spawns the next, and must not pass on its own variables.
@@ -122,7 +123,7 @@ class Crew:
         while todo:
             supervisors[todo.popleft()].advance()
         if self.cause is not None:
-            if not self.stops.held and self._turns_are_open:
+            if not self.stops.held and self.turns_are_open:
                 self.alarms.close()
         elif not self.starts.held and not self.was_running:
             self.was_running = True
@@ -137,7 +138,8 @@ class Crew:
     def came_up(self, i: int) -> None:
         self.release_start(i)
         # Holders of a non-critical service wait for more than its gate.
-        self._todo.extend(self.graph.holders.get(i, ()))
+        if i in self.graph.holders:
+            self._todo.extend(self.graph.holders[i])
 
     def main_ended(self, i: int) -> None:
         if i in self._mains:
@@ -187,7 +189,7 @@ class Crew:
             return
         cause, now = self.pending or (cause, self.now())
         self.cause, self.triggered_at = cause, now
-        self._turns_are_open = False
+        self.turns_are_open = False
         self._spread_the_end()
         deadline = min(now + self.timeout, self._ceiling())
         self.budget = Budget(now, deadline, self.graph.levels + 1)  # one more for the body
@@ -212,16 +214,17 @@ class Crew:
             trigger = Trigger.STOP if isinstance(leaving, SystemExit) else Trigger.SIGNAL
         self.trigger(Shutdown(trigger, f"{name}: {describe(error)}"))
 
-    def may_stop(self, i: int) -> bool:
-        return self._turns_are_open and self.stops.is_free(i)
-
     def release_stop(self, i: int) -> None:
         self._todo.extend(self.stops.release(i))
 
-    def open_turns(self) -> None:
-        if not self._turns_are_open:
-            self._turns_are_open = True
-            self.settle(*reversed(range(len(self.supervisors))))
+    async def open_turns(self) -> None:
+        self.turns_are_open = True
+        free = [i for i in reversed(range(len(self.supervisors))) if self.stops.is_free(i)]
+        self.settle(*free[:_TURNS_AT_ONCE])
+        # In batches: thousands of Cancelled errors alive together keep the garbage collector busy.
+        for start in range(_TURNS_AT_ONCE, len(free), _TURNS_AT_ONCE):
+            await trio.lowlevel.checkpoint()
+            self.settle(*free[start : start + _TURNS_AT_ONCE])
 
     def force(self, why: str) -> None:
         """End the budget now."""
@@ -232,7 +235,10 @@ class Crew:
             self._shrink(self.now())
 
     def expire(self) -> None:
+        """With no time left, let every turn that remains run out at once, in order."""
         self._shrink(self.now())  # the two clock readings may differ by a rounding error
+        self.turns_are_open = True
+        self.settle(*reversed(range(len(self.supervisors))))
         self.alarms.ring()
 
     def abandon(self) -> None:
@@ -250,9 +256,19 @@ class Crew:
     def _announce_deadline(self, cause: Shutdown, budget: Budget) -> None:
         self._on_deadline(budget)
         self.token._fire(cause, budget.deadline)
+        self.alarms.set(self, budget.reserve_starts)
+        self.on_alarm()
+
+    def has_time(self, now: float) -> bool:
+        """Whether a shutdown is under way, and has yet to touch its reserve."""
+        return self.budget is not None and now < self.budget.reserve_starts
+
+    def on_alarm(self) -> None:
+        """Hold each turn in progress to its slot of the budget."""
+        assert self.budget is not None
         for supervisor in self.supervisors:
             if supervisor.turn is not None:
-                supervisor.turn.tighten(*budget.slot(self.now(), supervisor.depth))
+                supervisor.turn.tighten(*self.budget.slot(self.now(), supervisor.depth))
 
     def _note_cut_short(self, why: str) -> None:
         owner = OWNER.get()

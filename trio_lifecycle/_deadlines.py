@@ -26,15 +26,18 @@ class Deadlines(Generic[K]):
 
     def set(self, key: K, deadline: float) -> None:
         self._serial += 1
+        if key in self._current:
+            self.discard(key)
         entry = self._current[key] = (deadline, self._serial, key)
         heappush(self._heap, entry)
-        self._compact()
 
     def discard(self, key: K) -> bool:
         """Forget `key`, and tell whether it was there."""
         if self._current.pop(key, None) is None:
             return False
-        self._compact()
+        if len(self._heap) > 2 * len(self._current) + 16:
+            self._heap = list(self._current.values())
+            heapify(self._heap)
         return True
 
     def nearest(self) -> float:
@@ -52,8 +55,3 @@ class Deadlines(Generic[K]):
         key = heappop(self._heap)[2]
         del self._current[key]
         return key
-
-    def _compact(self) -> None:
-        if len(self._heap) > 2 * len(self._current) + 16:
-            self._heap = list(self._current.values())
-            heapify(self._heap)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ._broadcast import Broadcast
 from ._errors import EXITS, add_note, describe, displaced_by, leaves
-from ._log import log, logger, one_line
+from ._log import log, one_line
 from ._report import Event, Failure
 from ._states import ServiceState, State
 
@@ -62,11 +62,9 @@ class Ledger:
         self.log_lifecycle(logging.INFO, f"lifecycle_{state.value}", f"is {state.value}{detail}")
 
     def service_moved(self, name: str, state: ServiceState, error: BaseException | None) -> None:
-        if self.events.channels:
-            self.events.send(Event(self.now(), name, state, error))
-        if logger.isEnabledFor(logging.INFO):
-            level = logging.DEBUG if state in _CHATTER else logging.INFO
-            self.log_service(level, name, state.value, f"is {state.value}")
+        self.events.send(Event(self.now(), name, state, error))
+        level = logging.DEBUG if state in _CHATTER else logging.INFO
+        self.log_service(level, name, state.value, f"is {state.value}")
 
     def retried(self, name: str, error: BaseException, delay: float) -> None:
         self.failures.send(Failure(name, error, will_restart=True))

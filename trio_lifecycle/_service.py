@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from math import inf
 from types import MappingProxyType
 from typing import (
     Any,
     Generic,
     Literal,
-    NamedTuple,
     Protocol,
     TypedDict,
     TypeVar,
@@ -49,7 +49,8 @@ class Options(TypedDict, total=False):
     checks: Iterable[Check]
 
 
-class Spec(NamedTuple):
+@dataclass(slots=True)  # never changed, but `frozen` would triple the cost of making one
+class Spec:
     """A service's checked arguments, with the defaults worked out."""
 
     kind: Kind

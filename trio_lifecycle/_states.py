@@ -37,6 +37,8 @@ class ServiceState(Enum):
     #: Still running when the budget ended.
     ABANDONED = "abandoned"
 
+    __hash__ = object.__hash__  # Enum's own is slow, and each move is looked up in a table
+
 
 _S = ServiceState
 

@@ -8,6 +8,8 @@ called at any time. All of this is synchronous, and so needs no lock.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from logging import INFO
+from math import inf
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from trio.lowlevel import Task, enable_ki_protection
 
 from ._calls import OWNER, Attempt
 from ._errors import first_exit, split_cancelled
+from ._log import logger
 from ._report import Interrupted, ServiceStatistics
 from ._restart import Streak
 from ._service import Spec
@@ -28,11 +31,16 @@ if TYPE_CHECKING:
     from ._crew import Crew
     from ._monitor import Monitor
 
+# Short names, which are also quicker than Enum's attribute look-up.
 PENDING = ServiceState.PENDING
 STARTING = ServiceState.STARTING
 RUNNING = ServiceState.RUNNING
 STOPPING = ServiceState.STOPPING
 RESTARTING = ServiceState.RESTARTING
+FINISHED = ServiceState.FINISHED
+STOPPED = ServiceState.STOPPED
+FAILED = ServiceState.FAILED
+SKIPPED = ServiceState.SKIPPED
 
 _NO_PROVIDERS: Mapping[str, Supervisor] = MappingProxyType({})
 
@@ -107,10 +115,10 @@ class Supervisor:
 
     def advance(self) -> None:
         crew = self.crew
-        if self.turn is not None and not self.busy:
+        if self.turn is not None and self.attempt is None and self.turn.callback_scope is None:
             crew.alarms.clear(self.turn)
             self.turn = None
-        if self._recall is not None and crew.may_stop(self.index):
+        if self._recall is not None and crew.turns_are_open and crew.stops.is_free(self.index):
             if self.turn is None:
                 self._begin_turn(self._recall)
             if self.turn is None or self.turn.overdue:
@@ -154,7 +162,7 @@ class Supervisor:
         self._owes_callback &= not calls_back
         self.stopping_at, self.stopped_at = self.crew.now(), None
         self._awaits_restart |= not for_good
-        if self.state is not ServiceState.FAILED:
+        if self.state is not FAILED:
             self._move(STOPPING)
         self.turn.begin(self.stopping_at, self.spec.stop if calls_back else None)
 
@@ -170,28 +178,28 @@ class Supervisor:
     def _rest(self) -> None:
         """Move to the state that fits, now that nothing of it is running."""
         if self.gave_up:
-            self._move(ServiceState.FAILED)
+            self._move(FAILED)
         elif self.finished:
-            self._move(ServiceState.FINISHED)
+            self._move(FINISHED)
         elif self.state is PENDING:
             if self.crew.cause is not None:
-                self._move(ServiceState.SKIPPED)
+                self._move(SKIPPED)
         elif not self.crew.ending:
             self._awaits_restart = True
             self._move(RESTARTING)
-        elif self.state is not ServiceState.SKIPPED:
+        elif self.state is not SKIPPED:
             turn_is_to_come = self._recall is not None or self.crew.cause is None
-            self._move(
-                STOPPING if self._owes_callback and turn_is_to_come else ServiceState.STOPPED
-            )
+            self._move(STOPPING if self._owes_callback and turn_is_to_come else STOPPED)
 
     def _move(self, state: ServiceState) -> None:
-        if state is self.state or self.crew.ledger.closed:
+        ledger = self.crew.ledger
+        if state is self.state or ledger.closed:
             return
         assert state in MOVES[self.state], (self.state, state)
         self.state = state
-        failed = state is ServiceState.FAILED or (state is RESTARTING and self._delay is not None)
-        self.crew.ledger.service_moved(self.spec.name, state, self.last_error if failed else None)
+        if ledger.events.channels or logger.isEnabledFor(INFO):  # usually nobody is looking
+            failed = state is FAILED or (state is RESTARTING and self._delay is not None)
+            ledger.service_moved(self.spec.name, state, self.last_error if failed else None)
 
     # Running
 
@@ -223,7 +231,7 @@ class Supervisor:
         self._move(STARTING)
         if self.spec.kind == "service" and not self.spec.takes_status:
             self.on_ready(attempt, None)
-        elif self.spec.start_timeout < float("inf"):
+        elif self.spec.start_timeout < inf:
             self.crew.alarms.set(self, self.started_at + self.spec.start_timeout)
         return attempt
 
@@ -231,6 +239,8 @@ class Supervisor:
         self, raised: BaseException, scope: trio.CancelScope
     ) -> tuple[bool, BaseException | None]:
         """Tell whether we cancelled it, and return its real error if it has one."""
+        if type(raised) is trio.Cancelled and raised.__context__ is None and scope.cancel_called:
+            return True, None  # the usual way to end
         cancelled, error = split_cancelled(raised)
         if cancelled is None:
             return False, error
@@ -246,7 +256,8 @@ class Supervisor:
         self._take_value(value)
         if self.state is STARTING:  # else it has been cancelled already
             self._move(RUNNING)
-            self.crew.alarms.clear(self)
+            if self.spec.start_timeout < inf:
+                self.crew.alarms.clear(self)
             if not attempt.stale:
                 self._come_up()
             self.crew.settle()
@@ -275,7 +286,8 @@ class Supervisor:
         self.attempt = None
         self.up = False
         self._note_the_end()
-        crew.alarms.clear(self)
+        if was is STARTING:
+            crew.alarms.clear(self)  # its start timeout
         if spec.kind == "resource" and isinstance(error, Interrupted):
             error = None  # a subtree that ended by itself has simply returned
         if error is not None:

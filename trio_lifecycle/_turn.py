@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 from typing import TYPE_CHECKING
 
 import outcome
@@ -16,6 +17,8 @@ from ._token import Shutdown
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor
+
+_REASON = "its turn to stop has come"
 
 
 class Turn:
@@ -36,6 +39,7 @@ class Turn:
         self._graceful = graceful
         # True while the callback and the graceful wait still have time.
         self._patient = graceful
+        self._cancel_at = self._move_on_at = inf
         self.cause = cause
         self.callback_scope: trio.CancelScope | None = None  # only while the callback runs
         self.callback_task: Task | None = None
@@ -49,6 +53,12 @@ class Turn:
     def begin(self, now: float, callback: Callable[..., object] | None) -> None:
         supervisor = self._supervisor
         crew = supervisor.crew
+        attempt = supervisor.attempt
+        simple = not (self._graceful or callback or supervisor.subtrees)
+        if simple and attempt and not attempt.token and crew.has_time(now):
+            # Most end within a step. The crew gives deadlines to any that are left at the reserve.
+            attempt.scope.cancel(_REASON)
+            return
         if crew.budget is not None:
             cancel_at, self._move_on_at = crew.budget.slot(now, supervisor.depth)
         else:  # a planned restart, with a budget of its own
@@ -107,7 +117,7 @@ class Turn:
 
     def _lose_patience(self) -> None:
         if self._supervisor.attempt is not None:
-            self._supervisor.attempt.scope.cancel("its turn to stop has come")
+            self._supervisor.attempt.scope.cancel(_REASON)
         if self._patient:
             self._patient = False
             self._supervisor.crew.alarms.set(self, self._move_on_at)

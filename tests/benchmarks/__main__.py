@@ -96,7 +96,7 @@ def requests_ratio():
                 stack.enter_context(socket.create_connection(address, 20)) for _ in range(10)
             ]
             measures[name] = partial(seconds, ask, clients)
-        times = medians(measures, 41)
+        times = medians(measures, 11)
     return times["bare_hypercorn"] / times["our_asgi_server"]
 
 
@@ -120,6 +120,9 @@ def main():
     names = "bare_signal_handler", "our_idle_app"
     exits = medians({name: partial(time_to_exit, name) for name in names}, 31)
 
+    # Several pairs of processes, since one may be luckier than another for its whole life.
+    requests = statistics.median(requests_ratio() for _ in range(7))
+
     print(f"Python {platform.python_version()}, Trio {trio.__version__}, {platform.machine()}\n")
     row("measure", *(f"{n:,}" for n in SIZES), "must reach", "aim")
     row(*["---"] * 6)
@@ -140,7 +143,7 @@ def main():
     ratios("ten times the services, stack", growth(STACK), 14, 11)
     ratios("ten times the services, parallel", growth(PARALLEL), 14, 11)
     ratios("drain, against async for", [items["drain"] / items["plain"]], 1.2, 1.05)
-    ratios("requests a second, against Hypercorn", [requests_ratio()], 0.95, 0.99)
+    ratios("requests a second, against Hypercorn", [requests], 0.95, 0.99)
     ratios("SIGTERM to exit, against a handler", [exits[names[1]] / exits[names[0]]], 1.2, 1.05)
 
 

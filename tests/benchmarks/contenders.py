@@ -55,7 +55,9 @@ def aiomisc_services(n, while_running):
     class Trivial(aiomisc.Service):
         async def start(self):
             self.start_event.set()
-            await asyncio.get_running_loop().create_future()
+            # Kept, since asyncio holds tasks only weakly.
+            self.forever = asyncio.get_running_loop().create_future()
+            await self.forever
 
     with aiomisc.entrypoint(*(Trivial() for _ in range(n)), log_config=False):
         while_running()
