@@ -14,7 +14,7 @@ from trio.lowlevel import currently_ki_protected
 import trio_lifecycle as tl
 from trio_lifecycle import Ending, ServiceState, State, Trigger
 from trio_lifecycle._broadcast import Broadcast
-from trio_lifecycle.testing import fake
+from trio_lifecycle.testing import explore, fake
 
 from .helpers import StepCounter, all_tasks, explored, hang, logged, read_all, run_for, steady
 
@@ -110,6 +110,20 @@ class Test02Severed:
             async with tl.lifecycle(job) as app:
                 pass
         assert app.value(job) == inf
+
+    def test_it_works_after_the_main_task_has_ended(self):
+        a = fake("a")
+
+        async def straggler():
+            with trio.CancelScope(shield=True):
+                await trio.sleep(1)
+                await run_for(1, tl.lifecycle(a))
+
+        async def main():
+            trio.lowlevel.spawn_system_task(straggler)
+
+        explore(main, schedules=10)
+        assert a.times("returned") == [2] * 10
 
 
 class Test03OneCause:

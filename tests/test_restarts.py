@@ -1,6 +1,7 @@
 import gc
 import logging
-import tracemalloc
+import os
+import sys
 
 import pytest
 import trio
@@ -400,6 +401,10 @@ async def test_a_non_critical_service_that_is_down_at_the_end_is_no_loss():
     assert (await run_for(5, tl.lifecycle(a, b))).clean
 
 
+RESTARTS = int(os.environ.get("RESTARTS", 3000))
+
+
+@pytest.mark.timeout(60 + RESTARTS / 100)
 async def test_restarts_leave_memory_flat(autojump_clock, caplog):
     """`nox -s soak` does the same with a million."""
     caplog.set_level(logging.CRITICAL, "trio_lifecycle")
@@ -412,14 +417,11 @@ async def test_restarts_leave_memory_flat(autojump_clock, caplog):
     app = tl.lifecycle(a)
     app.events(), app.errors()
     sizes = []
-    tracemalloc.start()
-    try:
-        async with app:
-            for _ in range(2):
-                await trio.sleep(1500)
-                gc.collect()
-                sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert app.report.services["flaky"].restarts >= 2999
-    assert sizes[1] - sizes[0] < 30_000
+    async with app:
+        for seconds in 1000, RESTARTS - 1000:  # the first, for the channels to fill up
+            await trio.sleep(seconds)
+            gc.collect()
+            sizes.append(sys.getallocatedblocks())
+    assert app.report.services["flaky"].restarts >= RESTARTS - 1
+    print(f"{RESTARTS:,} restarts: {sizes[1] - sizes[0]:+} blocks of memory")
+    assert sizes[1] - sizes[0] < 500

@@ -37,6 +37,16 @@ async def test_order_holds_through_a_job_that_has_finished():
 
 
 @explored()
+async def test_a_trigger_between_a_spawn_and_its_first_step_keeps_it_from_running():
+    async def first():
+        tl.current_controller().stop()  # it was ready at launch, so the next is spawned already
+
+    second = fake("second")
+    await tl.lifecycle(tl.Service(first), second).run()
+    assert second.history == []
+
+
+@explored()
 async def test_values_reach_all_three_kinds():
     @contextlib.asynccontextmanager
     async def double(n):
@@ -370,6 +380,30 @@ class TestMistakesInAService:
 
         with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="stack corrupted")):
             await tl.lifecycle(tl.job(untidy)).run()
+
+    @pytest.mark.parametrize("late", [False, True])
+    @explored(5)
+    async def test_leaving_a_nursery_open(self, late, caplog):
+        called = []
+
+        async def untidy():
+            await hang(20 if late else 1)
+            await trio.open_nursery().__aenter__()
+
+        async def callback():
+            await trio.sleep(1)
+            called.append(True)
+
+        app = tl.lifecycle(fake("a", stop=callback), tl.Service(untidy))
+        if late:
+            await run_for(1, app)
+            await app.wait_unwound()
+            assert "broke Trio's rules" in logged(caplog, "late_error")[0].message
+        else:
+            with pytest.raises(ExceptionGroup) as caught:
+                await app.run()
+            assert caught.group_contains(RuntimeError, match="Nursery stack corrupted")
+            assert called
 
 
 class TestFaults:

@@ -63,7 +63,10 @@ class Refuge:
         try:
             async with trio.open_nursery() as self.nursery:
                 self._opened.set()
-                await self._work()
+                # A service that breaks Trio's nesting rules cancels this nursery. It must
+                # stay open all the same, for the stop callbacks.
+                with trio.CancelScope(shield=True):
+                    await self._work()
         except BaseException:
             self._status = None  # the error comes out of start(), and so out of the block
             raise

@@ -24,6 +24,7 @@ import trio
 from . import _arguments
 from ._check import Check
 from ._restart import Restart
+from ._token import StopToken
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -71,16 +72,22 @@ class Spec:
     stop_takes_value: bool
 
 
+# The shapes of `run` from which a type checker can tell a service's value.
 class _Announces(Protocol[T_co]):
+    def __call__(self, *, task_status: trio.TaskStatus[T_co]) -> Awaitable[object]: ...
+
+
+class _AnnouncesAndStops(Protocol[T_co]):
     def __call__(
-        self, *args: Any, task_status: trio.TaskStatus[T_co], **kwargs: Any
+        self, *, task_status: trio.TaskStatus[T_co], stop_token: StopToken
     ) -> Awaitable[object]: ...
 
 
 class Service(Generic[T_co]):
     """An immutable description of a service, usable in many lifecycles.
 
-    ``Service[T]`` has a value of type ``T``.
+    ``Service[T]`` has a value of type ``T``. A type checker finds ``T`` from the annotation of
+    ``task_status``; if ``run`` also has ``needs``, annotate the variable instead.
 
     Args:
         run: An async function that runs until it is asked to stop. If it names
@@ -107,6 +114,9 @@ class Service(Generic[T_co]):
 
     @overload
     def __init__(self, run: _Announces[T_co], **options: Unpack[Options]) -> None: ...
+
+    @overload
+    def __init__(self, run: _AnnouncesAndStops[T_co], **options: Unpack[Options]) -> None: ...
 
     @overload
     def __init__(

@@ -45,10 +45,10 @@ class LifecycleCollector(Collector):
             f"{self._prefix}_service_restarts", "Times it was launched again.", labels=["service"]
         )
         for phase in State:
-            state.add_metric([phase.value], now.state is phase)
+            state.add_metric([phase.value], float(now.state is phase))
         for name, service in now.services.items():
             for each in ServiceState:
-                states.add_metric([name, each.value], service.state is each)
+                states.add_metric([name, each.value], float(service.state is each))
             restarts.add_metric([name], service.restarts)
             if service.started_at is not None and service.ready_at is not None:
                 starts.add_metric([name], service.ready_at - service.started_at)
@@ -56,5 +56,5 @@ class LifecycleCollector(Collector):
                 stops.add_metric([name], service.stopped_at - service.stopping_at)
         for name, result in now.checks.items():
             for status in CheckStatus:
-                checks.add_metric([name, status.value], result.status is status)
+                checks.add_metric([name, status.value], float(result.status is status))
         yield from (state, states, restarts, checks, starts, stops)

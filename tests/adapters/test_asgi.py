@@ -183,6 +183,25 @@ async def test_a_client_that_stops_reading_is_hung_up_on(graceful):
     assert db.times("returned")
 
 
+async def test_so_is_one_whose_reply_begins_after_its_cancellation():
+    arrived = trio.Event()
+
+    async def stubborn(scope, receive, send):
+        arrived.set()
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(0.1)
+                await respond(send, b"x" * 50_000_000)
+
+    async with serving(stubborn, timeout=5, graceful=False) as (app, urls):
+        stream = await get(port_of(urls))
+        await arrived.wait()
+    await stream.aclose()
+    assert (app.report.cut_short, app.report.abandoned) == (("asgi_server",), ())
+
+
 async def test_a_failed_bind_fails_the_start_with_the_address_and_runs_no_lifespan():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

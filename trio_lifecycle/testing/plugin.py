@@ -1,6 +1,6 @@
-"""A pytest-trio fixture. Put this line in the top ``conftest.py``::
+"""A pytest-trio fixture.
 
-pytest_plugins = ["trio_lifecycle.testing.plugin"]
+Put ``pytest_plugins = ["trio_lifecycle.testing.plugin"]`` in the top ``conftest.py``.
 """
 
 from collections.abc import AsyncIterator

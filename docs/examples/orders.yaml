@@ -1,0 +1,43 @@
+apiVersion: apps/v1
+kind: StatefulSet # each copy keeps its own SQLite file; without one, use a Deployment
+metadata:
+  name: orders
+spec:
+  serviceName: orders
+  replicas: 2
+  selector:
+    matchLabels: {app: orders}
+  template:
+    metadata:
+      labels: {app: orders}
+    spec:
+      terminationGracePeriodSeconds: 30 # more than shutdown_timeout + 1 s
+      containers:
+        - name: orders
+          image: orders:1.0
+          command: [python, orders.py] # no shell, which would keep SIGTERM to itself
+          env:
+            - {name: HOST, value: "0.0.0.0"} # probes come to the pod's address
+            - {name: PORT, value: "8000"}
+            - {name: PROBE_PORT, value: "8001"}
+            - {name: ORDERS_DB, value: /data/orders.db}
+            - {name: SHUTDOWN_TIMEOUT, value: "25"}
+            - {name: DRAIN_DELAY, value: "5"} # until no more traffic is sent here
+          ports:
+            - containerPort: 8000
+          readinessProbe:
+            httpGet: {path: /readyz, port: 8001}
+            periodSeconds: 2
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: {path: /livez, port: 8001}
+            periodSeconds: 10
+            failureThreshold: 3
+          volumeMounts:
+            - {name: data, mountPath: /data}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}

@@ -1,0 +1,131 @@
+"""Every check of the project. `nox -l` lists them; docs/development.md says more."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+HERE = Path(__file__).parent.resolve()
+THIS_PYTHON = "{}.{}".format(*sys.version_info)
+PYTHONS = sorted({*nox.project.python_versions(PROJECT), THIS_PYTHON})
+OLDEST = [name.replace(">=", "==") for name in PROJECT["project"]["dependencies"]]
+
+nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = False
+
+
+def install(session, *groups, also=()):
+    wanted = nox.project.dependency_groups(PROJECT, *groups)
+    session.install("-e", ".[hypercorn,prometheus,pytest]", *wanted, *also)
+
+
+@nox.session(python=PYTHONS)
+def tests(session):
+    """Run the tests on each supported Python that is present."""
+    install(session, "test")
+    session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session
+def oldest(session):
+    """Run the tests on the oldest Trio that we declare."""
+    install(session, "test", also=[OLDEST[0]])
+    session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code."""
+    session.install("ruff")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Run strict mypy on the source, and on the typing tests."""
+    install(session, also=["mypy"])
+    session.run("mypy")
+    session.run("mypy", "tests/typing")
+
+
+@nox.session
+def trio_typing(session):
+    """Run the typing test with trio-typing installed, whose stubs shadow Trio's own types."""
+    session.install("--upgrade", ".", "mypy", "trio-typing")
+    # From elsewhere, so that mypy treats us as a user's mypy would: as an installed package.
+    session.chdir(session.create_tmp())
+    session.run("mypy", "--strict", "--config-file=", str(HERE / "tests/typing/values.py"))
+
+
+@nox.session(reuse_venv=False)
+def package(session):
+    """Use a wheel, and an install from git, outside the checkout and with no extra."""
+    session.chdir(session.create_tmp())
+    session.run("pip", "wheel", "-q", "--no-deps", "-w", "wheels", str(HERE))
+    program = (
+        "import importlib.resources, trio, trio_lifecycle as tl;"
+        "import trio_lifecycle.adapters, trio_lifecycle.testing;"
+        "assert 'site-packages' in tl.__file__;"
+        "assert importlib.resources.files(tl).joinpath('py.typed').is_file();"
+        "tl.run(tl.job(trio.lowlevel.checkpoint, main=True))"
+    )
+    for source in next(Path("wheels").glob("*.whl")), f"git+{HERE.as_uri()}":
+        session.install(str(source))
+        session.run("python", "-c", program, silent=True)
+        session.run("pip", "uninstall", "-qy", "trio-lifecycle")
+
+
+@nox.session
+def coverage(session):
+    """Demand 100% branch coverage, with child processes counted."""
+    install(session, "test")
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", "-q")
+    session.run("coverage", "combine", "-q")
+    session.run("coverage", "report")
+
+
+@nox.session
+def mutants(session):
+    """Remove each guard in turn; the tests must notice every time."""
+    install(session, "test")
+    session.run("python", "-m", "tests.mutants", *session.posargs)
+
+
+@nox.session
+def rolling(session):
+    """Restart two copies of the orders example behind HAProxy, under load."""
+    install(session, "test")
+    session.run("pytest", "-qs", "-m", "haproxy")
+
+
+@nox.session
+def docs(session):
+    """Build the manual into docs/_build/html. It needs Graphviz."""
+    install(session, "docs")
+    session.run("sphinx-build", "-qEW", "--keep-going", "docs", "docs/_build/html")
+
+
+@nox.session(default=False)
+def demo(session):
+    """Send SIGTERM to the orders example under load. Arguments: --runs N, --stall."""
+    install(session, "demo")
+    session.run("python", "docs/examples/demo.py", *session.posargs)
+
+
+@nox.session(default=False)
+def soak(session):
+    """Run 100,000 random programs, and a million restarts."""
+    install(session, "test")
+    sizes = {"MODEL_CASES": "100000", "RESTARTS": "1000000"}
+    memory = "tests/test_restarts.py::test_restarts_leave_memory_flat"
+    session.run("pytest", "-qs", memory, "tests/model", *session.posargs, env=sizes)
+
+
+@nox.session(default=False)
+def benchmarks(session):
+    """Measure us against hand-written Trio and other supervisors."""
+    install(session, "benchmarks")
+    session.run("python", "-m", "tests.benchmarks")

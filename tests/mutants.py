@@ -1,0 +1,151 @@
+"""Remove each guard in turn, from a copy of the package, and see that a test fails each time."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+REPEATS = 3
+
+
+class Mutant(NamedTuple):
+    guard: str
+    module: str
+    old: str
+    new: str
+    tests: str  # the part of the suite that must notice: a file, and a `pytest -k` expression
+
+
+# fmt: off
+MUTANTS = [
+    Mutant("cancellation poll before completion", "_conductor",
+           'could."""\n        self._poll_for_cancellation()', 'could."""',
+           "guarantees Test04"),
+    Mutant("cancellation poll before the start", "_conductor",
+           "self._poll_for_cancellation()\n        crew.launch", "crew.launch",
+           "guarantees Test04"),
+    Mutant("shield that severs the services", "_refuge",
+           "shield=True):\n            await refuge.start", "):\n            await refuge.start",
+           "guarantees Test02"),
+    Mutant("shield while the refuge opens", "_refuge",
+           "shield=True):\n            await self._opened", "):\n            await self._opened",
+           "guarantees Test04"),
+    Mutant("shield of the refuge's system task", "_refuge",
+           "shield=True):\n                async with", "):\n                async with",
+           "guarantees after_the_main_task"),
+    Mutant("shield of the alarms", "_refuge",
+           "shield=True):\n                    await self._work",
+           "):\n                    await self._work",
+           "start_and_stop nursery_open"),
+    Mutant("shield of the budget", "_conductor", "left, shield=True", "left",
+           "guarantees Test02"),
+    Mutant("shield of the block's wait", "_controller", "CancelScope(shield=True)", "CancelScope()",
+           "guarantees Test02"),
+    Mutant("shield of the stop callback", "_turn", "CancelScope(shield=True)", "CancelScope()",
+           "start_and_stop nursery_open"),
+    Mutant("letting go of abandoned work", "_conductor", "self._refuge.let_go()", "pass",
+           "guarantees Test05"),
+    Mutant("reserve of the budget", "_budget", "width = self._reserve / self._levels", "width = 0",
+           "guarantees Test06"),
+    Mutant("sharing what a blocked loop leaves", "_budget",
+           "if left < width * (depth + 1):", "if False:", "guarantees Test06"),
+    Mutant("deadlines at the reserve", "_crew",
+           "self.alarms.set(self, budget.reserve_starts)", "pass", "start_and_stop shield"),
+    Mutant("work wins a tie with its alarm", "_alarms", "await trio.lowlevel.checkpoint()", "pass",
+           "start_and_stop exactly"),
+    Mutant("closed-channel guard", "_broadcast",
+           "if self._closed:\n            return", "pass", "guarantees Test09"),
+    Mutant("closed-ledger guard", "_ledger",
+           "if self.closed:\n                return", "pass", "guarantees Test07"),
+    Mutant("one shutdown", "_crew",
+           "if self.cause is not None:\n            return\n        cause,", "cause,",
+           "guarantees Test01"),
+    Mutant("later runs join the first", "_controller",
+           "if self.state is not State.NEW:", "if False:", "guarantees Test01"),
+    Mutant("a stop before the start", "_controller",
+           "if self._early_stop is not None:", "if False:", "guarantees Test01"),
+    Mutant("a trigger on its way wins", "_crew", "self.pending or (cause", "(cause",
+           "guarantees Test03"),
+    Mutant("a token keeps its cause", "_token",
+           "if self._cause is not None:\n            return\n        self._cause = cause",
+           "self._cause = cause", "restarts adopts"),
+    Mutant("a callback runs once", "_supervisor", "self._owes_callback &= not calls_back", "pass",
+           "restarts adopts"),
+    Mutant("second look at the first step", "_supervisor",
+           "if self._wants_launch() and self._is_provided_for():", "if True:",
+           "start_and_stop first_step"),
+    Mutant("the caller's context", "_crew",
+           "self._context.run(self._nursery.start_soon, ", "self._nursery.start_soon(",
+           "guarantees Test12"),
+    Mutant("a repeated signal is the same", "_signals", "> _SAME_SIGNAL_WITHIN", "> 0",
+           "guarantees Test11"),
+    Mutant("a waiting body is excused", "_body", "self._excused |= self._waiting", "pass",
+           "body in_wait"),
+    Mutant("no restart in a shutdown", "_supervisor",
+           "self.gave_up or crew.ending:", "self.gave_up:", "restarts is_final"),
+    Mutant("no restart beside abandoned work", "_supervisor",
+           "self._recall or self.subtrees or", "self._recall or", "subtrees abandoned"),
+    Mutant("stale rule", "_monitor", "if stale and", "if False and", "health stale"),
+    Mutant("one probe at a time", "_monitor",
+           "if self._scope is None:\n            self._begin()\n        elif",
+           "if True:\n            self._begin()\n        elif", "health share"),
+    Mutant("single firer, by hand", "_timers", "if self._live:", "if False:", "timers one_firer"),
+    Mutant("single firer, running", "_timers", "if self._live or self._by_hand:", "if False:",
+           "timers one_firer"),
+    Mutant("a released hold never fires", "_timers",
+           "if not self._overruled[key]:  # it may", "if True:  # it may", "timers just_before"),
+    Mutant("refusing late requests", "adapters/_asgi_door", "if self._is_shut.is_set():",
+           "if False:", "adapters/test_asgi never_reaches"),
+    Mutant("serving the backlog", "adapters/_tcp", "while listener.socket.is_readable():",
+           "while False:", "adapters/test_tcp backlog"),
+    Mutant("shield of a process's time to stop", "adapters/_process", "_POLL, shield=True", "_POLL",
+           "adapters/test_process whole_group"),
+    Mutant("shield of a thread's time to stop", "adapters/_thread",
+           "stop_token.deadline, shield=True", "stop_token.deadline",
+           "adapters/test_thread its_needs"),
+    Mutant("shield of the hang-up", "adapters/_asgi", "0.02, shield=True", "0.02",
+           "adapters/test_asgi after_its_cancellation"),
+]
+# fmt: on
+
+
+def run_tests(folder, tests):
+    file, keyword = tests.split()
+    path = f"tests/{file if '/' in file else 'test_' + file}.py"
+    command = [sys.executable, "-B", "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
+    return subprocess.run(command, cwd=folder, capture_output=True, timeout=120).returncode
+
+
+def trial(mutant):
+    """Return None if the tests pass with the guard, and fail each time without it."""
+    with tempfile.TemporaryDirectory() as folder:
+        ignore = shutil.ignore_patterns("__pycache__")
+        for part in "trio_lifecycle", "tests":
+            shutil.copytree(ROOT / part, Path(folder, part), ignore=ignore)
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        if run_tests(folder, mutant.tests) != 0:
+            return "its tests do not pass with the guard in place"
+        module = Path(folder, "trio_lifecycle", mutant.module + ".py")
+        source = module.read_text()
+        if source.count(mutant.old) != 1:
+            return f"its code is in the module {source.count(mutant.old)} times, not once"
+        module.write_text(source.replace(mutant.old, mutant.new))
+        statuses = [run_tests(folder, mutant.tests) for _ in range(REPEATS)]
+    # Only 1 means that a test failed; a mutant that breaks the import proves nothing.
+    return None if set(statuses) == {1} else f"pytest ended with {statuses}"
+
+
+if __name__ == "__main__":
+    chosen = [m for m in MUTANTS if all(word in m.guard for word in sys.argv[1:])]
+    missed = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for mutant, problem in zip(chosen, pool.map(trial, chosen), strict=True):
+            missed += problem is not None
+            print(f"{mutant.guard}: {'MISSED, ' + problem if problem else 'caught'}", flush=True)
+    print(f"mutants: {len(chosen) - missed} passed, {missed} failed")
+    sys.exit(missed > 0)
