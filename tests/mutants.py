@@ -24,10 +24,7 @@ class Mutant(NamedTuple):
 # fmt: off
 MUTANTS = [
     Mutant("cancellation poll before completion", "_conductor",
-           'could."""\n        self._poll_for_cancellation()', 'could."""',
-           "guarantees Test04"),
-    Mutant("cancellation poll before the start", "_conductor",
-           "self._poll_for_cancellation()\n        crew.launch", "crew.launch",
+           "if trio.current_effective_deadline() <= self._crew.now():", "if False:",
            "guarantees Test04"),
     Mutant("shield that severs the services", "_refuge",
            "shield=True):\n            await refuge.start", "):\n            await refuge.start",
@@ -73,7 +70,7 @@ MUTANTS = [
            "guarantees Test03"),
     Mutant("a token keeps its cause", "_token",
            "if self._cause is not None:\n            return\n        self._cause = cause",
-           "self._cause = cause", "restarts adopts"),
+           "self._cause = cause", "token cause_stays"),
     Mutant("a callback runs once", "_supervisor", "self._owes_callback &= not calls_back", "pass",
            "restarts adopts"),
     Mutant("second look at the first step", "_supervisor",
@@ -107,7 +104,7 @@ MUTANTS = [
            "adapters/test_process whole_group"),
     Mutant("shield of a thread's time to stop", "adapters/_thread",
            "stop_token.deadline, shield=True", "stop_token.deadline",
-           "adapters/test_thread its_needs"),
+           "adapters/test_thread ignores"),
     Mutant("shield of the hang-up", "adapters/_asgi", "0.02, shield=True", "0.02",
            "adapters/test_asgi after_its_cancellation"),
 ]

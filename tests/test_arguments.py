@@ -5,11 +5,13 @@ import functools
 import importlib
 import re
 import signal
+import sys
 from math import inf, nan
 
 import pytest
 import trio
 from hypercorn import Config
+from starlette.applications import Starlette
 
 import trio_lifecycle as tl
 from trio_lifecycle import Backoff, Check, Restart, Service, adapters, lifecycle, testing
@@ -47,7 +49,7 @@ MISTAKES = [
     (lambda: tl.resource(plain), TypeError, "plain is an async function"),
     (lambda: Service(plain, name=""), ValueError, "name must not be empty"),
     (lambda: Service(plain, name=1), TypeError, "name must be a string"),
-    (lambda: Service(plain, timeout=1), TypeError, "no option 'timeout'; its options are name,"),
+    (lambda: Service(plain, timeout=1), TypeError, "no option 'timeout'; those that all"),
     (lambda: Service(takes_pool), TypeError, "nothing fills the parameter 'pool'"),
     (lambda: tl.job(full), TypeError, "nothing fills the parameter 'task_status'"),
     (lambda: Service(plain, needs={"pool": db}), TypeError, "has no parameter 'pool'"),
@@ -64,7 +66,7 @@ MISTAKES = [
     (lambda: Service(plain, start_timeout=1), ValueError, "it takes no task_status"),
     (lambda: Service(plain, stop_timeout=1), ValueError, "Give it a stop_token parameter"),
     (lambda: Service(plain, restart=True), TypeError, "restart must be a Restart(...)"),
-    (lambda: Service(plain, restart=Restart), TypeError, "restart must be a Restart(...)"),
+    (lambda: Service(plain, restart=Restart), TypeError, "write Restart(), with parentheses"),
     (lambda: Service(plain, checks=Check(plain)), TypeError, "write checks=[...]"),
     (lambda: Service(plain, checks=[plain]), TypeError, "must be a Check(...)"),
     (lambda: Service(plain, restart=Restart(unhealthy_after=1), checks=[Check(full.__call__)]),
@@ -75,7 +77,7 @@ MISTAKES = [
     (lambda: lifecycle(Service(plain, after=[db]), db), ValueError, "not listed before it"),
     (lambda: lifecycle(Service(takes_pool, needs={"pool": db})), ValueError, "waits for 'db'"),
     (lambda: lifecycle(plain), TypeError, "wrap it in Service(), resource() or job()"),
-    (lambda: lifecycle([db]), TypeError, "write lifecycle(*services)"),
+    (lambda: lifecycle([db]), TypeError, "as in lifecycle(*services)"),
     (lambda: lifecycle(shutdown_timeout=0), ValueError, "must be more than 0 seconds"),
     (lambda: lifecycle(shutdown_timeout=None), TypeError, "must be a number of seconds"),
     (lambda: lifecycle(drain_delay=-1), ValueError, "drain_delay must be a number"),
@@ -107,10 +109,12 @@ MISTAKES = [
     (lambda: timers.hold("k", None), TypeError, "trio.current_time() + 5"),
     (lambda: tl.periodic(plain, every=0), ValueError, "every must be more than 0"),
     (lambda: tl.periodic(takes_pool, every=1), TypeError, "nothing fills the parameter 'pool'"),
-    (lambda: adapters.asgi_server(plain, {}), TypeError, "config must be a Config(...)"),
+    (lambda: adapters.asgi_server(plain, {}), TypeError, "config must be Hypercorn's"),
     (lambda: adapters.asgi_server("main:app", Config()), TypeError, "app must be a function"),
     (lambda: adapters.asgi_server(takes_pool, Config()), TypeError, "is no ASGI app"),
     (lambda: adapters.asgi_server(plain, Config(), needs={"db": db}), TypeError, "after=[...]"),
+    (lambda: adapters.asgi_server(Starlette(), Config(), needs={"db": db}), TypeError,
+     "pass a function that makes the app"),
     (lambda: adapters.probe_server(host="::1", port="80"), TypeError, "write int(...)"),
     (lambda: adapters.probe_server(host=None, port=80), TypeError, "host must be a string"),
     (lambda: adapters.probe_app(None), TypeError, "controller must be a Controller"),
@@ -149,6 +153,18 @@ def test_a_decorator_may_supply_arguments():
         await takes_pool(None)
 
     assert Service(supplied).name == "takes_pool"
+
+
+def test_a_built_in_may_have_no_signature():
+    assert Check(min).name == "min"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from 3.14 on")
+def test_annotations_are_not_evaluated():
+    async def worker(stop_token: OnlyForTypeCheckers):  # noqa: F821
+        pass
+
+    assert Service(worker).name == "worker"
 
 
 def test_a_service_keeps_no_reference_to_its_arguments():

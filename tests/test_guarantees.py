@@ -336,6 +336,17 @@ class Test07Named:
         assert app.statistics().services["stubborn"].state is ServiceState.ABANDONED
 
     @explored()
+    async def test_a_late_error_is_not_raised_by_a_block_that_is_still_open(self):
+        async def late():
+            await hang(20)
+            raise ValueError
+
+        async with tl.lifecycle(tl.Service(late)) as app:
+            app.stop()
+            await app.wait_unwound()
+        assert (trio.current_time(), app.report.errors) == (20, ())
+
+    @explored()
     async def test_a_late_exit_is_only_logged(self, caplog):
         async def late():
             await hang(20)
@@ -566,7 +577,7 @@ class Test11Signals:
     @pytest.mark.parametrize("drain_delay", [0, 4])
     @pytest.mark.parametrize(("gap", "forced"), [(0.5, False), (0.6, True)])
     @explored(5)
-    async def test_a_second_signal_ends_the_budget(self, gap, forced, drain_delay):
+    async def test_a_second_signal_ends_the_budget(self, gap, forced, drain_delay, caplog):
         async def signal_twice():
             signal.raise_signal(signal.SIGTERM)
             await trio.sleep(gap)
@@ -580,6 +591,25 @@ class Test11Signals:
         assert app.report.duration == (gap if forced else drain_delay + 2)
         assert app.report.cut_short == (("sleep_forever", "b") if forced else ())
         assert app.report.abandoned == ()
+        assert len(logged(caplog, "cut_short")) == len(app.report.cut_short)
+
+    @pytest.mark.parametrize("steps", range(8))
+    @explored(10)
+    async def test_a_second_signal_at_the_very_end_changes_no_report(self, steps):
+        async def signal_twice():
+            signal.raise_signal(signal.SIGTERM)
+            await trio.sleep(1)
+            for _ in range(steps):
+                await trio.lowlevel.checkpoint()
+            if app.state is not State.STOPPED:
+                signal.raise_signal(signal.SIGTERM)
+
+        app = tl.lifecycle(fake("a", stop_time=1), signals=True)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(app.run)
+            nursery.start_soon(signal_twice)
+        await trio.sleep(1)
+        assert (app.report.duration, app.report.abandoned) == (1, ())
 
     @explored(5)
     async def test_a_first_signal_does_not_force_a_shutdown_with_another_cause(self):

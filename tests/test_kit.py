@@ -132,6 +132,11 @@ class TestSweep:
             ready = {tuple(s.ready_at is not None for s in r.services.values()) for r in mine}
             assert ready == {(False, False), (True, False), (True, True)}
 
+    def test_one_step_can_be_replayed(self):
+        reports = []
+        sweep(lambda: tl.lifecycle(fake("a")), check=reports.append, step=3, trigger="cancel")
+        assert [report.cause.trigger for report in reports] == [tl.Trigger.PARENT]
+
     def test_it_ends_with_a_lifecycle_that_ends_by_itself(self):
         reports = []
         job = tl.job(trio.lowlevel.checkpoint, main=True)

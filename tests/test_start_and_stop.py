@@ -196,6 +196,14 @@ async def test_returning_early_is_a_failure_that_points_to_the_cure(ready):
         await tl.lifecycle(tl.Service(brief)).run()
 
 
+@explored(1)
+async def test_a_holder_that_returns_early_gets_a_hint_of_its_own():
+    db = fake("db")
+    reader = tl.Service(lambda db: trio.sleep(1), needs={"db": db})
+    with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="needs went down.*sleep_forever")):
+        await tl.lifecycle(db, reader).run()
+
+
 @explored()
 async def test_it_completes_once_it_is_running_and_all_mains_have_returned():
     async def never_announces(task_status):
@@ -394,7 +402,8 @@ class TestMistakesInAService:
             await trio.sleep(1)
             called.append(True)
 
-        app = tl.lifecycle(fake("a", stop=callback), tl.Service(untidy))
+        job = tl.job(trio.lowlevel.checkpoint, stop=callback)
+        app = tl.lifecycle(job, tl.Service(untidy))
         if late:
             await run_for(1, app)
             await app.wait_unwound()

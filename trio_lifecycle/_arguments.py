@@ -1,6 +1,7 @@
 """Checks on arguments, with errors that say what to write instead."""
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from math import inf
@@ -8,6 +9,13 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+_SIGNATURE_OPTIONS: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # pragma: no cover  (coverage is measured on one Python)
+    import annotationlib
+
+    # Or a name that is imported only for type checkers would raise NameError.
+    _SIGNATURE_OPTIONS["annotation_format"] = annotationlib.Format.FORWARDREF
 
 
 def seconds(what: str, value: float, *, zero: bool = True, forever: bool = True) -> float:
@@ -34,6 +42,8 @@ def count(what: str, value: int | None, *, least: int) -> None:
 
 
 def instance(what: str, value: object, kind: type) -> None:
+    if value is kind:
+        raise TypeError(f"{what} must be an instance: write {kind.__name__}(), with parentheses")
     if not isinstance(value, kind):
         raise TypeError(f"{what} must be a {kind.__name__}(...), not {value!r}")
 
@@ -113,7 +123,7 @@ def parameters(fn: Callable[..., Any]) -> Parameters:
 
 def _inspect(fn: Callable[..., Any]) -> Parameters:
     try:
-        every = inspect.signature(fn).parameters.values()
+        every = inspect.signature(fn, **_SIGNATURE_OPTIONS).parameters.values()
     except ValueError:  # some built-ins have no signature
         return Parameters((), frozenset(), frozenset())
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

@@ -62,7 +62,6 @@ class Conductor:
 
     async def _run_until_triggered(self) -> None:
         crew = self._crew
-        self._poll_for_cancellation()
         crew.launch(self._refuge.nursery)
         try:
             await self._narrate(crew.start_is_over, crew.log_progress)
@@ -75,16 +74,13 @@ class Conductor:
 
     def complete(self) -> None:
         """Record completion, unless anything else has triggered the shutdown or could."""
-        self._poll_for_cancellation()
+        # A cancellation can be visible before any task has been woken by it.
+        if trio.current_effective_deadline() <= self._crew.now():
+            self._crew.trigger(_PARENT)
         host = self._crew.host
         if host and host.turn and host.spec.kind == "resource":
             self._crew.trigger(host.turn.cause)  # a subtree stops for its host's reason
         self._crew.trigger(Shutdown(Trigger.COMPLETED))
-
-    def _poll_for_cancellation(self) -> None:
-        # A cancellation can be visible before any task has been woken by it.
-        if trio.current_effective_deadline() <= self._crew.now():
-            self._crew.trigger(_PARENT)
 
     async def _drain(self, budget: Budget) -> None:
         crew = self._crew

@@ -11,9 +11,9 @@ import trio
 from trio.lowlevel import currently_ki_protected, enable_ki_protection
 
 from . import _arguments, _health, _signals
+from ._attempt import OWNER
 from ._body import Body
 from ._budget import RESERVE, Budget
-from ._calls import OWNER
 from ._check import Check, Health
 from ._conductor import Conductor
 from ._crew import Crew

@@ -14,8 +14,8 @@ import trio
 from trio.lowlevel import Task
 
 from ._alarms import Alarms
+from ._attempt import OWNER
 from ._budget import Budget
-from ._calls import OWNER
 from ._check import Check
 from ._errors import describe, first_exit
 from ._graph import Graph

@@ -7,6 +7,8 @@ import trio
 
 # Requests to end the program: they are never restarted, and are no failure.
 EXITS = (KeyboardInterrupt, SystemExit)
+# Trio's own locks and pipes wait while they handle these.
+_MEANS_WAIT = (trio.WouldBlock, BlockingIOError)
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:
@@ -48,7 +50,7 @@ def displaced_by(cancelled: BaseException) -> list[BaseException]:
             todo.append(error.__context__)
         elif isinstance(error, BaseExceptionGroup) and error.subgroup(trio.Cancelled):
             todo += [*error.exceptions, error.__context__]
-        elif not isinstance(error, trio.WouldBlock):  # Trio's locks wait while handling this
+        elif not isinstance(error, _MEANS_WAIT):
             found.append(error)
     return found
 

@@ -38,7 +38,7 @@ class Graph:
         if not isinstance(service, Service):
             hint = "wrap it in Service(), resource() or job()"
             if isinstance(service, (list, tuple)):
-                hint = "write lifecycle(*services)"
+                hint = "unpack it, as in lifecycle(*services) or run(*services)"
             raise TypeError(f"a lifecycle is made of services, not {service!r}: {hint}")
         spec = service._spec
         self._claim(spec.name)
@@ -72,7 +72,7 @@ class Graph:
         if other not in self.index:
             raise ValueError(
                 f"{name!r} waits for {other.name!r}, which is not listed before it: "
-                f"write lifecycle(..., {other.name}, ..., {name}, ...)"
+                f"put {other.name!r} among the services, ahead of {name!r}"
             )
         return self.index[other]
 

@@ -9,7 +9,8 @@ import outcome
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
-from ._calls import OWNER, call_back
+from ._attempt import OWNER
+from ._call_back import call_back
 from ._check import Check, CheckResult, Degraded
 from ._errors import describe, first_exit, leaves, split_cancelled
 from ._log import one_line

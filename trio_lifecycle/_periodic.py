@@ -9,7 +9,7 @@ from typing import Unpack
 import trio
 
 from . import _arguments
-from ._calls import call_back
+from ._call_back import call_back
 from ._log import log
 from ._service import Options, Service
 from ._token import StopToken

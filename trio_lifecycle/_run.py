@@ -64,11 +64,9 @@ async def _main(app: Controller) -> str | int | None:
     try:
         await app.run()
     except BaseException as error:
-        if app.report is None:
-            raise
         raised = error
     report = app.report
-    assert report is not None
+    assert report is not None, raised
     log(logging.INFO if report.clean else logging.WARNING, None, "report", "%s", report)
     if report.errors and not logger.isEnabledFor(logging.ERROR):
         for failure in report.errors:
@@ -83,8 +81,7 @@ async def _main(app: Controller) -> str | int | None:
 
 def _describe_tasks(app: Controller) -> str:
     return "".join(
-        f"{app_name!r} is still running:\n{stacks(tasks)}\n"
-        for app_name, tasks in app._crew.running()
+        f"{name!r} is still running:\n{stacks(tasks)}\n" for name, tasks in app._crew.running()
     )
 
 

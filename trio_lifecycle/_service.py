@@ -192,8 +192,9 @@ def _specify(
 ) -> Spec:
     if unknown:
         raise TypeError(
-            f"a service has no option {min(unknown)!r}; its options are "
-            f"{', '.join(Options.__annotations__)}. To pass arguments, use functools.partial"
+            f"there is no option {min(unknown)!r}; those that all services have are "
+            f"{', '.join(Options.__annotations__)}. "
+            "To pass it to a function of yours, use functools.partial"
         )
     _arguments.function(f"a {kind}", fn)
     name = _arguments.name_for(fn, name)

@@ -58,11 +58,15 @@ def position(roots: Iterable[Task]) -> str:
 
 def own_position(*tasks: Task) -> str:
     """Like `position`, without their children."""
-    places: dict[str, None] = {}
-    for task in tasks:
-        for frame in _own_frames(task)[-1:]:
-            places[f"{frame.name} ({frame.filename}:{frame.lineno})"] = None
+    # The program's own lines say more than those of the libraries that it calls.
+    frames = [min(own[::-1], key=_is_installed) for task in tasks if (own := _own_frames(task))]
+    frames.sort(key=_is_installed)
+    places = dict.fromkeys(f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in frames)
     return one_line(", ".join(islice(places, 3))) or "a wait inside Trio"
+
+
+def _is_installed(frame: traceback.FrameSummary) -> bool:
+    return "site-packages" in frame.filename
 
 
 def _own_frames(task: Task) -> list[traceback.FrameSummary]:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
-from ._calls import OWNER, Attempt
+from ._attempt import OWNER, Attempt, not_ready_in_time, returned_early
 from ._errors import first_exit, split_cancelled
 from ._log import logger
 from ._report import Interrupted, ServiceStatistics
@@ -305,12 +305,7 @@ class Supervisor:
                 self._finish()
         elif not (attempt.stale or crew.ending):
             self._crashed = True
-            self.fail(
-                RuntimeError(
-                    f"service {spec.name!r} returned before it was asked to stop. If it is meant "
-                    "to end, make it a job(), or pass main=True to end the lifecycle with it"
-                )
-            )
+            self.fail(returned_early(spec))
 
     def _finish(self) -> None:
         self.finished = True
@@ -333,10 +328,7 @@ class Supervisor:
 
     def on_alarm(self) -> None:
         if self.state is STARTING and self.attempt is not None:
-            error = TimeoutError(
-                f"service {self.name!r} was not ready within its start_timeout of "
-                f"{self.spec.start_timeout:g}s; it was waiting at {position(self.tasks)}"
-            )
+            error = not_ready_in_time(self.spec, position(self.tasks))
             # Failed now, not once it has unwound: it may never do that.
             self.attempt.scope.cancel("its start_timeout has passed")
             self._move(STOPPING)

@@ -10,7 +10,7 @@ import trio
 
 from . import _arguments
 from ._backoff import Backoff, delay
-from ._calls import call_back
+from ._call_back import call_back
 from ._deadlines import Deadlines
 from ._errors import describe
 from ._log import log, one_line

@@ -10,8 +10,9 @@ import outcome
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
+from ._attempt import OWNER
 from ._budget import Budget
-from ._calls import OWNER, call_back
+from ._call_back import call_back
 from ._stacks import position, stacks
 from ._token import Shutdown
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ._supervisor import Supervisor
 
 _REASON = "its turn to stop has come"
+_LEFT_BEHIND = "the others had to go on without it"
 
 
 class Turn:
@@ -87,12 +89,14 @@ class Turn:
             self._lose_patience()
             return
         self.overdue = True
-        if supervisor.crew.budget is None:
+        budget = supervisor.crew.budget
+        if budget is None:
             why = "it ignores cancellation, and cannot restart until it has ended"
             supervisor.note_cut_short(why, stacks(supervisor.tasks))
-        elif supervisor.depth > 0:
-            why = "the others had to go on without it"
-            supervisor.note_cut_short(why, stacks(supervisor.tasks))
+        elif self._move_on_at < budget.deadline:
+            supervisor.note_cut_short(_LEFT_BEHIND, stacks(supervisor.tasks))
+        elif supervisor.depth > 0:  # if it is really stuck, its stack is about to be logged
+            supervisor.cut_short(_LEFT_BEHIND)
         supervisor.crew.settle(supervisor.index)
 
     def _announce(self) -> None:

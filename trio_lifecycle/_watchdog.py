@@ -70,7 +70,7 @@ class Watchdog:
         printer = threading.Thread(target=self._print_stacks, daemon=True)
         try:
             printer.start()
-        except RuntimeError:  # an exiting interpreter may refuse new threads
+        except RuntimeError:  # pragma: no cover  (only some Pythons refuse threads as they exit)
             self._print_stacks()
         else:
             printer.join(_TIME_TO_PRINT)

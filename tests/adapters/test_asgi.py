@@ -156,7 +156,7 @@ async def test_a_request_that_is_cut_off_counts_as_cut_short(caplog, graceful):
         await arrived.wait()
     await stream.aclose()
     assert app.report.cut_short == ("asgi_server",)
-    assert any("requests cut off: 1" in record.message for record in logged(caplog, "cut_short"))
+    assert any("cut off: 1;" in record.message for record in logged(caplog, "cut_short"))
 
 
 async def test_an_error_in_a_request_is_no_loss():
@@ -227,6 +227,12 @@ async def test_a_lifespans_error_is_the_services_failure(phase):
         async with tl.lifecycle(asgi_server(Starlette(lifespan=lifespan), loopback())):
             entered.append(True)
     assert (caught.value.exceptions, bool(entered)) == ((error,), phase == "shutdown")
+
+
+async def test_a_lifespan_that_we_cancel_has_not_failed():
+    async with tl.lifecycle(asgi_server(Starlette(), loopback(), graceful=False)) as app:
+        pass
+    assert app.report.clean
 
 
 async def test_a_lifespan_that_only_says_it_failed():

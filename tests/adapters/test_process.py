@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+import trio
 
 import trio_lifecycle as tl
 from trio_lifecycle.adapters import process
@@ -52,6 +53,7 @@ async def test_the_whole_group_gets_sigterm_then_sigkill(script, options, killed
         leader = app.value(service)
         assert os.getpgid(descendant) == leader.pid != os.getpgrp()
     assert leader.returncode is not None
+    assert leader.returncode == 0 or script != POLITE
     assert not is_alive(descendant)
     assert (app.report.cut_short, app.report.errors) == (("process",) * killed, ())
     assert any("had to be killed" in message for message in caplog.messages) == killed
@@ -103,6 +105,14 @@ def test_a_stop_at_any_step_of_the_spawn_is_clean():
     reports = []
     sweep(lambda: tl.lifecycle(process(["sleep", "600"])), run_for=0.05, check=reports.append)
     assert all(report.clean for report in reports)
+
+
+async def test_cancelling_the_reader_of_its_output_logs_nothing(caplog):
+    service = shell("exec sleep 600")
+    reader = tl.Service(lambda child: child.stdout.receive_some(), needs={"child": service})
+    async with tl.lifecycle(service, reader):
+        await trio.sleep(0.05)
+    assert caplog.records == []
 
 
 async def test_a_missing_program_fails_the_start():

@@ -86,6 +86,12 @@ async def test_children_do_not_inherit_the_variables(manager):
     assert (during, os.environ["WATCHDOG_USEC"]) == ([], "4000000")
 
 
+async def test_it_survives_a_restart_of_its_own(manager, autojump_clock):
+    flaky = fake("flaky", fail_after=1, failures=1, restart=steady())
+    await run_for(5, tl.lifecycle(flaky, systemd(needs={"flaky": flaky})))
+    assert manager.times("WATCHDOG=1") == [0, 2, 4]
+
+
 async def test_a_bad_watchdog_interval_is_named(manager, monkeypatch):
     monkeypatch.setenv("WATCHDOG_USEC", "4s")
     with pytest.RaisesGroup(pytest.RaisesExc(ValueError, match="WATCHDOG_USEC.*'4s'")):

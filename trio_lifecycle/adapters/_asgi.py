@@ -15,7 +15,7 @@ import trio
 from trio.lowlevel import Task
 
 from .. import Service, StopToken, _arguments, current_controller
-from .._calls import call_back
+from .._call_back import call_back
 from .._service import Options
 from .._stacks import family
 from ._asgi_door import Door
@@ -47,7 +47,11 @@ def asgi_server(
         options: Those of :class:`~trio_lifecycle.Service`.
     """
     _arguments.function("app", app)
-    _arguments.instance("config", config, import_hypercorn().Config)
+    if not isinstance(config, import_hypercorn().Config):
+        raise TypeError(
+            "config must be Hypercorn's, such as "
+            f'hypercorn.Config.from_mapping(bind="127.0.0.1:8000"), not {config!r}'
+        )
     config = copy.copy(config)
     named(options, "asgi_server")
 
@@ -66,6 +70,11 @@ def asgi_server(
 
     service = Service(run, **options)
     if "needs" in options:
+        if _arguments.parameters(app).positional[:3] == ("scope", "receive", "send"):
+            raise TypeError(
+                "with needs=, pass a function that makes the app from those values, not the app "
+                "itself; to wait for services without taking their values, write after=[...]"
+            )
         _arguments.check_call(app, _arguments.name_for(app, None), [], options["needs"])
     else:
         _checked(app)
@@ -100,6 +109,7 @@ async def serve(
     door = Door(app, current_controller().token, token)
     grace = trio.CancelScope()
     served = trio.Event()
+    stalled: set[Task] = set()
 
     async def shutdown_trigger() -> None:
         await token.wait()
@@ -116,7 +126,7 @@ async def serve(
                 await served.wait()
         finally:
             while not served.is_set():
-                door.cut_off.update(_hang_up_on_stalled_clients(server))
+                stalled.update(_hang_up_on_stalled_clients(server))
                 with trio.move_on_after(0.02, shield=True):
                     await served.wait()
 
@@ -137,8 +147,11 @@ async def serve(
                     served.set()
         finally:
             # Hypercorn cancels what outlasts its grace, and returns as if all were well.
-            if door.cut_off:
-                token.note_cut_short(f"requests cut off: {len(door.cut_off)}")
+            if door.cut_off or stalled:
+                token.note_cut_short(
+                    f"requests and WebSockets cut off: {door.cut_off}; "
+                    f"clients that had stopped reading: {len(stalled)}"
+                )
             if door.lifespan.error is not None:
                 raise door.lifespan.error
 

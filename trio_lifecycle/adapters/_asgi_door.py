@@ -4,7 +4,6 @@ from collections.abc import Awaitable
 from math import inf
 
 import trio
-from trio.lowlevel import Task
 
 from .. import StopToken
 from ._asgi_lifespan import Lifespan
@@ -23,8 +22,8 @@ class Door:
         self._is_shut = trio.Event()
         #: When a client was last left free to use its connection again.
         self.kept_alive_at = -inf
-        #: The tasks of requests that never got their whole answer.
-        self.cut_off: set[Task] = set()
+        #: How many calls of the app were cancelled.
+        self.cut_off = 0
 
     def shut(self) -> None:
         """Let no more requests reach the app.
@@ -58,7 +57,7 @@ class Door:
                 await WebSocket(receive, send).serve(self._app, scope, self._is_shut)
         except BaseException:
             if trio.current_effective_deadline() == -inf:
-                self.cut_off.add(trio.lowlevel.current_task())
+                self.cut_off += 1
             raise
 
 

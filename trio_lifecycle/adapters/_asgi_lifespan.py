@@ -26,6 +26,7 @@ class Lifespan:
         async def noting_send(message: Message) -> None:
             seen.add(message["type"])
             if message["type"].endswith(".failed"):
+                await trio.lowlevel.checkpoint_if_cancelled()  # Starlette calls that a failure
                 self._fail(RuntimeError(f"{message['type']}: {message.get('message', '')}"))
             else:
                 await send(message)

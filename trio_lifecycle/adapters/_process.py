@@ -77,7 +77,9 @@ def process(
         status = await group.leader.wait()
         obeyed = status in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
         if unasked and not (obeyed if stopping else status == 0 and options.get("main")):
-            raise subprocess.CalledProcessError(status, arguments)
+            error = subprocess.CalledProcessError(status, arguments)
+            error.add_note("nobody asked it to exit; if it is meant to, with 0, pass main=True")
+            raise error
         if not obeyed and status != -signal.SIGKILL:
             text = "%r exited with status %d when it was asked to stop"
             log(logging.WARNING, name, "process_status", text, name, status)

@@ -1,19 +1,15 @@
-"""The doorway into user code.
-
-Bookkeeping is protected from Ctrl-C, and protection passes down the call stack. So all
-user code is entered through a function here, which lifts it.
-"""
+"""One run of a service: how its function is called."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
+from ._service import Spec
 from ._token import StopToken
 
 if TYPE_CHECKING:
@@ -22,13 +18,6 @@ if TYPE_CHECKING:
 
 # On whose behalf the current task runs.
 OWNER: ContextVar[Supervisor | Monitor | None] = ContextVar("trio_lifecycle", default=None)
-
-
-@disable_ki_protection
-async def call_back(fn: Callable[..., object], *args: object) -> object:
-    """Call a function that may be sync or async."""
-    result = fn(*args)
-    return await result if inspect.isawaitable(result) else result
 
 
 class Attempt:
@@ -60,7 +49,7 @@ class Attempt:
         if self._may_leave is not None:
             self._may_leave.set()
 
-    @disable_ki_protection
+    @disable_ki_protection  # or protection from Ctrl-C would pass down into the service
     async def call(self) -> object:
         spec = self._supervisor.spec
         if self._may_leave is not None:
@@ -91,3 +80,23 @@ class Attempt:
         for keyword, provider in self._supervisor.providers.items():
             arguments[keyword] = provider.value
         return arguments
+
+
+def returned_early(spec: Spec) -> RuntimeError:
+    message = (
+        f"service {spec.name!r} returned before it was asked to stop. If it is meant to end, "
+        "make it a job(), or pass main=True to end the lifecycle with it"
+    )
+    if spec.needs:
+        message += (
+            ". If it returned because something that it needs went down, end it with "
+            "`await trio.sleep_forever()` instead, and it will be restarted along with that"
+        )
+    return RuntimeError(message)
+
+
+def not_ready_in_time(spec: Spec, where: str) -> TimeoutError:
+    return TimeoutError(
+        f"service {spec.name!r} was not ready within its start_timeout of "
+        f"{spec.start_timeout:g}s; it was waiting at {where}"
+    )
