@@ -144,6 +144,22 @@ async def test_startup_waits_for_a_service_that_went_down_meanwhile():
     assert c.times("launched") == [6]
 
 
+@explored(50)
+async def test_a_run_that_gets_ready_as_it_is_cancelled_has_no_value_closed_twice():
+    closed = []
+
+    async def serve(task_status):
+        born = trio.current_time()
+        await trio.sleep(1)
+        task_status.started(born)
+        await trio.sleep(1)
+        raise OSError
+
+    service = tl.Service(serve, restart=steady(), stop=closed.append)
+    await run_for(3.5, tl.lifecycle(service, drain_delay=0.5))
+    assert closed in ([0], [3], [0, 3])
+
+
 class TestHolders:
     @explored()
     async def test_a_diamond_is_stopped_and_started_in_order_with_new_values(self):

@@ -73,6 +73,20 @@ async def test_the_outer_shutdown_ends_its_restarts_and_allows_returns():
 
 
 @explored()
+async def test_bad_health_during_the_outer_shutdown_is_no_failure():
+    async def leaves_early():
+        await app.token.wait()
+
+    def sickly(name):
+        check = tl.Check(lambda: not app.token.cancelled, name=name, interval=1)
+        return {"checks": [check], "restart": steady(unhealthy_after=1)}
+
+    host = subtree(tl.Service(leaves_early, **sickly("one")), fake("stays", **sickly("two")))
+    app = tl.lifecycle(host, drain_delay=5)
+    assert (await run_for(1, app)).clean
+
+
+@explored()
 async def test_its_errors_come_out_with_both_names():
     error = ValueError()
     with pytest.RaisesGroup(pytest.RaisesGroup(ValueError)) as caught:

@@ -161,7 +161,7 @@ class Monitor:
             self._tell_restart_policy(self.service, result)
 
     def _tell_restart_policy(self, service: Supervisor, result: CheckResult) -> None:
-        if service.streak is None:
+        if service.streak is None or self.crew.ending:
             return
         if self._bad_in_a_row:
             service.streak.unhealthy(self._began_at)

@@ -285,6 +285,7 @@ class Supervisor:
         was = self.state
         self.attempt = None
         self.up = False
+        self._suspend_checks()
         self._note_the_end()
         if was is STARTING:
             crew.alarms.clear(self)  # its start timeout
@@ -310,9 +311,7 @@ class Supervisor:
     def _finish(self) -> None:
         self.finished = True
         self._come_up()
-        if self.spec.main:
-            self._suspend_checks()
-            self.crew.main_ended(self.index)
+        self.crew.main_ended(self.index)
 
     def _note_the_end(self) -> None:
         self.stopped_at = self.crew.now()

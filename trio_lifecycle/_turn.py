@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -70,6 +71,8 @@ class Turn:
             self._patient = True
             self.callback_scope = trio.CancelScope(shield=True)
             name = f"{supervisor.name} (stop callback)"
+            if supervisor.spec.stop_takes_value:
+                callback = partial(callback, supervisor.value)
             crew.spawn(self._call_back, callback, self.callback_scope, name=name)
         self._announce()
         if callback is None:
@@ -131,9 +134,8 @@ class Turn:
         supervisor = self._supervisor
         OWNER.set(supervisor)
         self.callback_task = trio.lowlevel.current_task()
-        args = (supervisor.value,) if supervisor.spec.stop_takes_value else ()
         with scope:
-            result = await outcome.acapture(call_back, callback, *args)
+            result = await outcome.acapture(call_back, callback)
         self.callback_scope = self.callback_task = None
         cancelled, error = False, None
         if isinstance(result, outcome.Error):
