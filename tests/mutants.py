@@ -87,6 +87,8 @@ MUTANTS = [
            "self.gave_up or crew.ending:", "self.gave_up:", "restarts is_final"),
     Mutant("no restart beside abandoned work", "_supervisor",
            "self._recall or self.subtrees or", "self._recall or", "subtrees abandoned"),
+    Mutant("no backoff alarm left at a launch", "_supervisor",
+           "crew.alarms.clear(self)  # due", "pass  # due", "restarts backoff_alarm"),
     Mutant("stale rule", "_monitor", "if stale and", "if False and", "health stale"),
     Mutant("one probe at a time", "_monitor",
            "if self._scope is None:\n            self._begin()\n        elif",

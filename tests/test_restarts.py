@@ -155,9 +155,18 @@ async def test_a_run_that_gets_ready_as_it_is_cancelled_has_no_value_closed_twic
         await trio.sleep(1)
         raise OSError
 
-    service = tl.Service(serve, restart=steady(), stop=closed.append)
+    service = tl.Service(serve, restart=steady(), stop=closed.append, graceful=False)
     await run_for(3.5, tl.lifecycle(service, drain_delay=0.5))
     assert closed in ([0], [3], [0, 3])
+
+
+@explored(50)
+async def test_a_launch_just_ahead_of_its_backoff_alarm_does_not_time_out():
+    # `a` is back at the very moment at which `b`'s backoff ends.
+    a = fake("a", start_time=1, fail_after=3, failures=1, restart=steady())
+    b = fake("b", start_time=0.5, fail_after=1, failures=1, restart=steady(3))
+    await run_for(10, tl.lifecycle(a, b))
+    assert b.times("launched") == [1, 5]
 
 
 class TestHolders:

@@ -144,6 +144,8 @@ class Supervisor:
         elif self._delay is not None and crew.now() < self._retry_at:
             crew.alarms.set(self, self._retry_at)
         else:
+            if self._delay is not None:
+                crew.alarms.clear(self)  # due but not rung, it would pass for a start timeout
             self._spawned = True
             crew.spawn(self._run, name=self.spec.name)
 
