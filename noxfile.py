@@ -1,5 +1,6 @@
 """Every check of the project. `nox -l` lists them; docs/development.md says more."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -54,9 +55,10 @@ def types(session):
 def trio_typing(session):
     """Run the typing test with trio-typing installed, whose stubs shadow Trio's own types."""
     session.install("--upgrade", ".", "mypy", "trio-typing")
-    # From elsewhere, so that mypy treats us as a user's mypy would: as an installed package.
+    # A copy, so that mypy sees us as a user's mypy would: installed, and not beside the file.
     session.chdir(session.create_tmp())
-    session.run("mypy", "--strict", "--config-file=", str(HERE / "tests/typing/values.py"))
+    shutil.copy(HERE / "tests/typing/values.py", ".")
+    session.run("mypy", "--strict", "--config-file=", "values.py")
 
 
 @nox.session(reuse_venv=False)
