@@ -305,15 +305,12 @@ class Supervisor:
             # The work of a main service is not done twice, unless its token may have ended it.
             whole = spec.main and not (attempt.token and attempt.token.cancelled)
             if (whole or not attempt.stale) and not self.gave_up and self._delay is None:
-                self._finish()
+                self.finished = True
+                self._come_up()
+                crew.main_ended(self.index)
         elif not (attempt.stale or crew.ending):
             self._crashed = True
             self.fail(returned_early(spec))
-
-    def _finish(self) -> None:
-        self.finished = True
-        self._come_up()
-        self.crew.main_ended(self.index)
 
     def _note_the_end(self) -> None:
         self.stopped_at = self.crew.now()
