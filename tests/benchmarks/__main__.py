@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import random
 import socket
 import statistics
 import subprocess
@@ -25,10 +26,12 @@ STACK, PARALLEL = "ours, as a stack", "ours, after=()"
 def medians(measures, rounds):
     """Take the measures in turn, again and again, so that a noisy moment hits all alike."""
     samples = {name: [] for name in measures}
+    order = list(measures)
     for _ in range(rounds + 1):
-        for name, measure in measures.items():
+        for name in order:
             gc.collect()
-            samples[name].append(measure())
+            samples[name].append(measures[name]())
+        order.reverse()
     return {name: statistics.median(values[1:]) for name, values in samples.items()}
 
 
@@ -76,7 +79,7 @@ def program(name):
             process.kill()
 
 
-def ask(connections, rounds=50):
+def ask(connections, rounds=5):
     for _ in range(rounds):
         for connection in connections:
             connection.sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
@@ -86,18 +89,19 @@ def ask(connections, rounds=50):
                     raise ConnectionError("the server hung up")
 
 
-def requests_ratio():
+def request_rates(names):
+    """Start these servers side by side. Return each one's rate against the first's."""
     with ExitStack() as stack:
         measures = {}
-        for name in "bare_hypercorn", "our_asgi_server":
+        for i, name in random.sample(list(enumerate(names)), len(names)):
             _, url = stack.enter_context(program(name))
             address = ("127.0.0.1", int(url.rsplit(":", 1)[1]))
             clients = [
                 stack.enter_context(socket.create_connection(address, 20)) for _ in range(10)
             ]
-            measures[name] = partial(seconds, ask, clients)
-        times = medians(measures, 11)
-    return times["bare_hypercorn"] / times["our_asgi_server"]
+            measures[i] = partial(seconds, ask, clients)
+        times = medians(measures, 21)
+    return [times[0] / times[i] for i in range(1, len(names))]
 
 
 def time_to_exit(name):
@@ -118,10 +122,12 @@ def main():
     loops = {"plain": aiter, "drain": ManualToken().drain}
     items = medians({k: partial(seconds, trio.run, pass_items, f) for k, f in loops.items()}, 9)
     names = "bare_signal_handler", "our_idle_app"
-    exits = medians({name: partial(time_to_exit, name) for name in names}, 31)
+    exits = medians({name: partial(time_to_exit, name) for name in names}, 61)
 
-    # Several pairs of processes, since one may be luckier than another for its whole life.
-    requests = statistics.median(requests_ratio() for _ in range(7))
+    # A process may be lucky for its whole life, so use many. The third shows the noise left.
+    servers = "bare_hypercorn", "our_asgi_server", "bare_hypercorn"
+    rates = [request_rates(servers) for _ in range(41)]
+    requests, noise = map(statistics.median, zip(*rates, strict=True))
 
     print(f"Python {platform.python_version()}, Trio {trio.__version__}, {platform.machine()}\n")
     row("measure", *(f"{n:,}" for n in SIZES), "must reach", "aim")
@@ -144,6 +150,7 @@ def main():
     ratios("ten times the services, parallel", growth(PARALLEL), 14, 11)
     ratios("drain, against async for", [items["drain"] / items["plain"]], 1.2, 1.05)
     ratios("requests a second, against Hypercorn", [requests], 0.95, 0.99)
+    ratios("control: Hypercorn against itself", [noise], "", "")
     ratios("SIGTERM to exit, against a handler", [exits[names[1]] / exits[names[0]]], 1.2, 1.05)
 
 

@@ -1,5 +1,7 @@
 """ASGI middleware that prepares clients for a server's stop."""
 
+from __future__ import annotations  # or each request would evaluate some
+
 from collections.abc import Awaitable
 from math import inf
 
