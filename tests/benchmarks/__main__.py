@@ -4,14 +4,15 @@ import gc
 import platform
 import random
 import socket
-import statistics
 import subprocess
 import sys
 import time
 import tracemalloc
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import trio
 
@@ -23,7 +24,7 @@ SIZES = (100, 1_000, 10_000)
 STACK, PARALLEL = "ours, as a stack", "ours, after=()"
 
 
-def medians(measures, rounds):
+def sample(measures, rounds):
     """Take the measures in turn, again and again, so that a noisy moment hits all alike."""
     samples = {name: [] for name in measures}
     order = list(measures)
@@ -32,7 +33,12 @@ def medians(measures, rounds):
             gc.collect()
             samples[name].append(measures[name]())
         order.reverse()
-    return {name: statistics.median(values[1:]) for name, values in samples.items()}
+    return {name: values[1:] for name, values in samples.items()}
+
+
+def ratio(these, those):
+    """Compare within each round, since a shared machine changes speed between rounds."""
+    return median(this / that for this, that in zip(these, those, strict=True))
 
 
 def seconds(fn, *args):
@@ -100,8 +106,8 @@ def request_rates(names):
                 stack.enter_context(socket.create_connection(address, 20)) for _ in range(10)
             ]
             measures[i] = partial(seconds, ask, clients)
-        times = medians(measures, 21)
-    return [times[0] / times[i] for i in range(1, len(names))]
+        times = sample(measures, 21)
+    return [ratio(times[0], times[i]) for i in range(1, len(names))]
 
 
 def time_to_exit(name):
@@ -115,43 +121,44 @@ def time_to_exit(name):
 
 def main():
     times = {
-        n: medians({k: partial(seconds, c, n, list) for k, c in CONTENDERS.items()}, rounds)
-        for n, rounds in zip(SIZES, (51, 21, 7), strict=True)
+        n: sample({k: partial(seconds, c, n, list) for k, c in CONTENDERS.items()}, rounds)
+        for n, rounds in zip(SIZES, (201, 61, 11), strict=True)
     }
     memory = {name: bytes_each(contender, SIZES[-1]) for name, contender in CONTENDERS.items()}
     loops = {"plain": aiter, "drain": ManualToken().drain}
-    items = medians({k: partial(seconds, trio.run, pass_items, f) for k, f in loops.items()}, 9)
-    names = "bare_signal_handler", "our_idle_app"
-    exits = medians({name: partial(time_to_exit, name) for name in names}, 61)
+    items = sample({k: partial(seconds, trio.run, pass_items, f) for k, f in loops.items()}, 9)
+    names = "our_idle_app", "bare_signal_handler"
+    exits = sample({name: partial(time_to_exit, name) for name in names}, 61)
 
     # A process may be lucky for its whole life, so use many. The third shows the noise left.
     servers = "bare_hypercorn", "our_asgi_server", "bare_hypercorn"
     rates = [request_rates(servers) for _ in range(41)]
-    requests, noise = map(statistics.median, zip(*rates, strict=True))
+    requests, noise = map(median, zip(*rates, strict=True))
 
     print(f"Python {platform.python_version()}, Trio {trio.__version__}, {platform.machine()}\n")
     row("measure", *(f"{n:,}" for n in SIZES), "must reach", "aim")
     row(*["---"] * 6)
     for name in CONTENDERS:
-        row(f"{name}: ms", *(f"{times[n][name] * 1000:,.1f}" for n in SIZES), "", "")
+        row(f"{name}: ms", *(f"{median(times[n][name]) * 1000:,.1f}" for n in SIZES), "", "")
     for name in CONTENDERS:
         row(f"{name}: bytes a service", "", "", f"{memory[name]:,.0f}", "", "")
 
     def against(ours, theirs):
-        return [times[n][ours] / times[n][theirs] for n in SIZES]
+        return [ratio(times[n][ours], times[n][theirs]) for n in SIZES]
 
     def growth(name):
-        return [None, *(times[n][name] / times[n // 10][name] for n in SIZES[1:])]
+        typical = [median(times[n][name]) for n in SIZES]
+        return [None, *(larger / smaller for smaller, larger in pairwise(typical))]
 
     ratios("stack, against by hand", against(STACK, "by hand, in order"), 1.0, 0.7)
     ratios("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.5, 2.0)
     ratios("memory, against by hand", [memory[STACK] / memory["by hand, in order"]], 1.0, 0.75)
     ratios("ten times the services, stack", growth(STACK), 14, 11)
     ratios("ten times the services, parallel", growth(PARALLEL), 14, 11)
-    ratios("drain, against async for", [items["drain"] / items["plain"]], 1.2, 1.05)
+    ratios("drain, against async for", [ratio(items["drain"], items["plain"])], 1.2, 1.05)
     ratios("requests a second, against Hypercorn", [requests], 0.95, 0.99)
     ratios("control: Hypercorn against itself", [noise], "", "")
-    ratios("SIGTERM to exit, against a handler", [exits[names[1]] / exits[names[0]]], 1.2, 1.05)
+    ratios("SIGTERM to exit, against a handler", [ratio(*exits.values())], 1.2, 1.05)
 
 
 def ratios(label, values, must, aim):

@@ -84,11 +84,12 @@ def mode_services(n, while_running):
     asyncio.run(main())
 
 
+# Those that are compared run one right after the other.
 CONTENDERS = {
     "bare nursery": lambda *args: trio.run(bare_nursery, *args),
+    "ours, after=()": lambda *args: trio.run(ours, (), *args),
     "by hand, in order": lambda *args: trio.run(by_hand, *args),
+    "ours, as a stack": lambda *args: trio.run(ours, None, *args),
     "aiomisc": aiomisc_services,
     "mode-streaming": mode_services,
-    "ours, as a stack": lambda *args: trio.run(ours, None, *args),
-    "ours, after=()": lambda *args: trio.run(ours, (), *args),
 }
