@@ -11,7 +11,8 @@ import trio
 import trio_lifecycle as tl
 
 def say(*words):
-    print(*words, flush=True)
+    # One write, so that a process that shares the pipe cannot split the line.
+    os.write(1, (" ".join(map(str, words)) + os.linesep).encode())
 
 async def announce(stop_token):
     await trio.sleep(0.01)
