@@ -129,6 +129,7 @@ def main():
     items = sample({k: partial(seconds, trio.run, pass_items, f) for k, f in loops.items()}, 9)
     names = "our_idle_app", "bare_signal_handler"
     exits = sample({name: partial(time_to_exit, name) for name in names}, 61)
+    sigterm = ratio(exits["our_idle_app"], exits["bare_signal_handler"])
 
     # A process may be lucky for its whole life, so use many. The third shows the noise left.
     servers = "bare_hypercorn", "our_asgi_server", "bare_hypercorn"
@@ -148,7 +149,7 @@ def main():
 
     def growth(name):
         typical = [median(times[n][name]) for n in SIZES]
-        return [None, *(larger / smaller for smaller, larger in pairwise(typical))]
+        return [larger / smaller for smaller, larger in pairwise(typical)]
 
     ratios("stack, against by hand", against(STACK, "by hand, in order"), 1.0, 0.7)
     ratios("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.5, 2.0)
@@ -158,11 +159,11 @@ def main():
     ratios("drain, against async for", [ratio(items["drain"], items["plain"])], 1.2, 1.05)
     ratios("requests a second, against Hypercorn", [requests], 0.95, 0.99)
     ratios("control: Hypercorn against itself", [noise], "", "")
-    ratios("SIGTERM to exit, against a handler", [ratio(*exits.values())], 1.2, 1.05)
+    ratios("SIGTERM to exit, against a handler", [sigterm], 1.2, 1.05)
 
 
 def ratios(label, values, must, aim):
-    cells = ["" if value is None else f"{value:.2f}" for value in values]
+    cells = [f"{value:.2f}" for value in values]
     row(label, *[""] * (len(SIZES) - len(cells)), *cells, must, aim)
 
 

@@ -1,6 +1,7 @@
 """ASGI middleware that prepares clients for a server's stop."""
 
-from __future__ import annotations  # or each request would evaluate some
+# Without this, the annotations of `send_response` would be evaluated for each request.
+from __future__ import annotations
 
 from collections.abc import Awaitable
 from math import inf
