@@ -176,6 +176,15 @@ STUCK = {
             ctypes.PyDLL(None).sleep(600)
         tl.run(tl.Service(culprit), running, shutdown_timeout=0.5)
     """,
+    "native code that takes the GIL as the interpreter exits": """
+        import ctypes
+        def culprit():
+            threading.main_thread().join()
+            time.sleep(0.5)
+            ctypes.PyDLL(None).sleep(600)
+        threading.Thread(target=culprit).start()
+        tl.run(running, shutdown_timeout=0.5)
+    """,
 }
 
 
@@ -231,6 +240,21 @@ def test_a_caller_that_catches_the_exit_keeps_its_process(timeout, with_thread):
                 logging.getLogger("trio_lifecycle").handlers)
     """)
     assert (status, out) == (0, "0 True True []\n"), err
+
+
+def test_it_keeps_its_process_even_if_it_holds_the_gil_past_the_budget():
+    status, out, err = run("""
+        import ctypes
+        done = threading.Event()
+        threading.Thread(target=done.wait).start()
+        try:
+            tl.run(tl.job(trio.lowlevel.checkpoint, main=True), shutdown_timeout=0.1)
+        except SystemExit:
+            ctypes.PyDLL(None).sleep(2)
+            done.set()
+            say("alive")
+    """)
+    assert (status, out) == (0, "alive\n"), err
 
 
 def test_logging_that_is_set_up_is_left_alone(caplog, capsys):

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from types import FrameType
 
@@ -15,6 +16,7 @@ from types import FrameType
 _THREAD_ACTS = 0.4
 _FAULTHANDLER_ACTS = 0.8
 _TIME_TO_PRINT = 0.25
+_POLL = 0.01
 _STDERR = 2
 _LONGEST_WAIT = 1e6  # longer timeouts overflow on some platforms
 
@@ -34,9 +36,7 @@ class Watchdog:
         deadline = time.monotonic() + seconds
         if seconds < _LONGEST_WAIT and deadline < self._deadline - 0.01 and self._program is None:
             self._deadline = deadline
-            self._backstop = True
-            timeout = max(seconds, 0) + _FAULTHANDLER_ACTS
-            faulthandler.dump_traceback_later(timeout, exit=True, file=_STDERR)
+            self._set_backstop()
             self._news.put(None)
 
     def hand_back(self) -> None:
@@ -45,26 +45,29 @@ class Watchdog:
         A caller that catches our SystemExit, as a test does, has taken the process back.
         """
         self._program = _outermost(sys._getframe())
-        me = threading.current_thread()
-        if all(thread.daemon or thread is me for thread in threading.enumerate()):
-            self._cancel_backstop()
+        # Now, not later from the thread, which such a caller may keep from the GIL for too long.
+        if self._backstop:
+            faulthandler.cancel_dump_traceback_later()
+            self._backstop = False
         self._news.put(None)
 
-    def _cancel_backstop(self) -> None:
-        if self._backstop:
-            self._backstop = False
-            faulthandler.cancel_dump_traceback_later()
+    def _set_backstop(self) -> None:
+        self._backstop = True
+        timeout = max(self._deadline - time.monotonic(), 0) + _FAULTHANDLER_ACTS
+        faulthandler.dump_traceback_later(timeout, exit=True, file=_STDERR)
 
     def _watch(self) -> None:
         while (left := self._deadline + _THREAD_ACTS - time.monotonic()) > 0:
-            if left == inf and self._program is not None:
-                return
-            try:
+            if self._program is not None and not self._backstop:
+                if left == inf:
+                    return
+                if _is_executing(self._program):
+                    left = _POLL  # exit handlers would tell us too late: threads are joined first
+                else:
+                    self._set_backstop()
+            with suppress(queue.Empty):
                 self._news.get(timeout=min(left, _LONGEST_WAIT))
-            except queue.Empty:
-                continue
-        if any(_outermost(frame) is self._program for frame in sys._current_frames().values()):
-            self._cancel_backstop()
+        if self._program is not None and _is_executing(self._program):
             return
         # Printing can block too, on a pipe that nobody reads.
         printer = threading.Thread(target=self._print_stacks, daemon=True)
@@ -98,3 +101,12 @@ def _outermost(frame: FrameType) -> FrameType:
     while frame.f_back is not None:
         frame = frame.f_back
     return frame
+
+
+def _is_executing(frame: FrameType) -> bool:
+    # One atomic step. Walking another thread's stack goes wrong if a coroutine on it suspends.
+    try:
+        frame.clear()
+    except RuntimeError:
+        return True
+    return False
