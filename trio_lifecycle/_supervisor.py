@@ -29,6 +29,7 @@ from ._turn import Turn
 
 if TYPE_CHECKING:
     from ._crew import Crew
+    from ._inside import Kept
     from ._monitor import Monitor
 
 # Short names, which are also quicker than Enum's attribute look-up.
@@ -49,7 +50,7 @@ class Supervisor:
     __slots__ = (
         "_awaits_restart", "_crashed", "_cut", "_delay", "_owes_callback", "_recall",
         "_retry_at", "_spawned", "attempt", "crew", "depth", "finished", "gave_up", "index",
-        "last_error", "monitors", "providers", "ready_at", "restarts", "spec", "started_at",
+        "kept", "last_error", "monitors", "providers", "ready_at", "restarts", "spec", "started_at",
         "state", "stopped_at", "stopping_at", "streak", "subtrees", "turn", "up", "value",
     )  # fmt: skip
 
@@ -61,6 +62,7 @@ class Supervisor:
         self.providers = _NO_PROVIDERS
         self.monitors: tuple[Monitor, ...] = ()
         self.subtrees: tuple[Crew, ...] = ()
+        self.kept: Kept | None = None
         self.streak = None if spec.restart is None else Streak(spec.restart)
 
         self.state = PENDING
@@ -179,6 +181,10 @@ class Supervisor:
 
     def _rest(self) -> None:
         """Move to the state that fits, now that nothing of it is running."""
+        if self.kept is not None and (self.gave_up or self.finished or self.crew.ending):
+            kept, self.kept = self.kept, None
+            if loss := kept.close():
+                self.note_cut_short(loss)
         if self.gave_up:
             self._move(FAILED)
         elif self.finished:

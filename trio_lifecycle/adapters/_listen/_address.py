@@ -1,0 +1,81 @@
+"""Where a server wants to listen."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import trio
+
+_DEFAULT_PORT = 8000
+
+
+@dataclass(frozen=True)
+class Address:
+    """One socket to listen on: a numeric `host` and a `port`, or a `path`, or an `fd`."""
+
+    #: As the user wrote it, for messages.
+    label: str
+    host: str | None = None
+    port: int = 0
+    path: str | None = None
+    fd: int | None = None
+    datagram: bool = False
+    #: Whether its clients speak TLS. That is for the server to know, and no matter for the socket.
+    tls: bool = False
+    backlog: int = 0xFFFF
+    #: An IPv6 socket that leaves IPv4 to another, and is skipped if the host has no IPv6.
+    v6_only: bool = False
+    reuse_port: bool = False
+    umask: int | None = None
+    user: int | None = None
+    group: int | None = None
+
+    @property
+    def type(self) -> int:
+        return socket.SOCK_DGRAM if self.datagram else socket.SOCK_STREAM
+
+
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Turn whatever goes wrong with an address into an OSError that names it."""
+    try:
+        yield
+    except OSError as error:
+        why = error.strerror or error
+        raise OSError(error.errno, f"cannot listen on {label}: {why}") from error
+    except (ValueError, OverflowError) as error:
+        raise OSError(f"cannot listen on {label}: {error}") from error
+
+
+async def parse_bind(wanted: Address) -> Address:
+    """Fill in an address from its label, which is in the form of Hypercorn's `bind`."""
+    text = wanted.label
+    with naming(text):
+        if text.startswith("unix:"):
+            return replace(wanted, path=text.removeprefix("unix:"))
+        if text.startswith("fd://"):
+            return replace(wanted, fd=int(text.removeprefix("fd://")))
+        host, colon, number = text.strip().rpartition(":")
+        if not colon or number.endswith("]"):
+            host, number = text.strip(), str(_DEFAULT_PORT)
+        if not number.isdecimal() or int(number) > 65535:
+            raise ValueError("the port must be a number from 0 to 65535")
+        host = host.strip("[]")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return replace(wanted, host=(await _hosts(host or None, family))[0], port=int(number))
+
+
+async def resolve_all(host: str | None, port: int) -> list[Address]:
+    """Return every address of `host`, or of this machine if it is None."""
+    label = f"{host or '*'}:{port}"
+    with naming(label):
+        hosts = await _hosts(host, socket.AF_UNSPEC)
+    return [Address(label, each, port, v6_only=":" in each) for each in hosts]
+
+
+async def _hosts(host: str | None, family: int) -> list[str]:
+    found = await trio.socket.getaddrinfo(host, 0, family, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
+    # Unlike the first field of an address, getnameinfo keeps the zone of a link-local host.
+    numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+    return list(dict.fromkeys(socket.getnameinfo(each[4], numeric)[0] for each in found))

@@ -1,0 +1,216 @@
+"""Accepting connections, and running, containing and draining each one."""
+
+import errno
+import heapq
+import socket
+from collections import Counter
+from collections.abc import Callable
+from math import inf
+from typing import Protocol
+
+import trio
+from trio.lowlevel import RunVar
+
+from ... import StopToken
+from ..._inside import Inside
+from ._activation import activated
+from ._complaints import Complaints
+from ._descriptors import is_crowded, reserve_starts
+from ._listeners import Listeners
+from ._sources import Lease
+
+# How long a silent client gets to speak, once the server is draining.
+_LINGER = 0.5
+_ACCEPTS_AT_ONCE = 16
+_RETRY_AFTER = 0.02
+# When descriptors run out, connections that have been idle for this long make room.
+_EVICT_AFTER = 1.0
+_EVICT_FOR_PROBES_AFTER = 0.05
+_EVICTIONS_AT_ONCE = 64
+# These mean that the listener is broken. Any other error is about one client, or will pass.
+_FATAL = (errno.EBADF, errno.EINVAL, errno.ENOTSOCK)
+
+# Descriptors belong to the process, so a server that needs one may take it from another.
+_SERVERS: RunVar[set["Server"]] = RunVar("trio_lifecycle servers")
+
+
+class Connection(Protocol):
+    """One client, as the server sees it."""
+
+    @property
+    def idle_since(self) -> float | None:
+        """Since when it has had no work in hand, or None."""
+
+    async def run(self) -> None:
+        """Serve the client. Errors are logged, and harm nobody else."""
+
+    def drain(self) -> None:
+        """Finish the work in hand, and then end."""
+
+    def hang_up(self) -> None:
+        """Close the socket now, which frees even a task that is behind a shield."""
+
+
+class Server:
+    """One run of a server: it accepts until its turn, and then sees its clients off."""
+
+    def __init__(self, token: StopToken, *, for_probes: bool = False) -> None:
+        self.inside = Inside()
+        self.token = token
+        self.for_probes = for_probes
+        self.complaints = Complaints(self.inside.name)
+        #: What had to be dropped, by kind.
+        self.losses: Counter[str] = Counter()
+        self.draining = trio.Event()
+        self.linger = _LINGER
+        #: When the connections that are left get cancelled.
+        self.deadline = inf
+        self._connections: set[Connection] = set()
+        self._all_gone = trio.lowlevel.ParkingLot()
+        self._accepting = token.scope()
+        self._retires = False
+        self._reserve_starts = inf if for_probes else reserve_starts()
+        self._crowded = False
+
+    @staticmethod
+    def prepare() -> None:
+        """Call this when a server is described, which is before any service can start a child."""
+        activated()
+
+    def retire(self) -> None:
+        """Drain and return now, for good, without waiting for a turn."""
+        self._retires = True
+        self._accepting.cancel()
+
+    async def serve(
+        self,
+        listeners: Listeners,
+        connect: Callable[[Lease, trio.socket.SocketType], Connection],
+        *,
+        time_to_keep: Callable[[float], float] = lambda seconds_left: 0,
+    ) -> None:
+        """Serve until the turn, then drain. A datagram socket counts as one long connection.
+
+        `time_to_keep` says how much of the turn the caller needs for itself afterwards.
+        """
+        self._connect = connect
+        everyone = _SERVERS.get(set())
+        _SERVERS.set(everyone)
+        everyone.add(self)
+        streams = [lease for lease in listeners.leases if not lease.address.datagram]
+        try:
+            async with trio.open_nursery() as self._nursery:
+                try:
+                    for lease in listeners.leases:
+                        if lease.address.datagram:
+                            self._admit(lease, lease.socket)
+                    await self._accept_until_turn(streams)
+                    self._begin_draining(time_to_keep)
+                    await self._see_clients_off(streams)
+                finally:
+                    for connection in self._connections:
+                        connection.hang_up()
+        finally:
+            everyone.remove(self)
+            self.complaints.flush()
+
+    async def _accept_until_turn(self, leases: list[Lease]) -> None:
+        with self._accepting:
+            async with trio.open_nursery() as loops:
+                for lease in leases:
+                    loops.start_soon(self._keep_accepting, lease)
+                await trio.sleep_forever()
+
+    async def _keep_accepting(self, lease: Lease) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(lease.socket)
+            for _ in range(_ACCEPTS_AT_ONCE):
+                if not await self._accept(lease):
+                    break
+
+    def _begin_draining(self, time_to_keep: Callable[[float], float]) -> None:
+        now = trio.current_time()
+        ends = self.token.deadline if self.token.cancelled else now + self.inside.stop_time
+        left = max(ends - now, 0)
+        self.linger = min(_LINGER, left / 4)
+        self.deadline = now + left - time_to_keep(left)
+        self._nursery.cancel_scope.deadline = self.deadline
+        self.draining.set()
+        for connection in self._connections:
+            connection.drain()
+
+    async def _see_clients_off(self, leases: list[Lease]) -> None:
+        # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
+        if not self.inside.is_last_run:
+            await self._wait_for_connections()
+        if self.inside.is_last_run or self._retires:
+            for lease in leases:
+                # Closing a listener resets the clients in its backlog, who think they are in.
+                # The bound keeps clients that go on coming from holding it open.
+                for _ in range(2 * lease.address.backlog + 1):
+                    if not await self._accept(lease):
+                        lease.close()
+                        break
+        await self._wait_for_connections()
+
+    async def _wait_for_connections(self) -> None:
+        while self._connections:
+            await self._all_gone.park()
+
+    async def _accept(self, lease: Lease) -> bool:
+        """Admit a client if one is waiting. This yields only while it is short of descriptors."""
+        while True:
+            if self._crowded and is_crowded(lease.socket):
+                if not trio.socket.from_stdlib_socket(lease.socket).is_readable():
+                    return False
+                await self._make_room("nearly all file descriptors are in use")
+                continue
+            try:
+                client, _ = lease.socket.accept()
+            except BlockingIOError:
+                return False
+            except OSError as error:
+                if error.errno in _FATAL:
+                    raise
+                # Linux wants a free descriptor before it even looks at the backlog.
+                if not trio.socket.from_stdlib_socket(lease.socket).is_readable():
+                    return False
+                await self._make_room(error.strerror or "an error")
+            else:
+                self._crowded = client.fileno() + 1 >= self._reserve_starts
+                self._admit(lease, client)
+                return True
+
+    async def _make_room(self, why: str) -> None:
+        self.complaints.about_accepting(why)
+        patience = _EVICT_FOR_PROBES_AFTER if self.for_probes else _EVICT_AFTER
+        cutoff = trio.current_time() - patience
+        idle = [
+            (since, connection)
+            for server in _SERVERS.get()
+            for connection in server._connections
+            if (since := connection.idle_since) is not None and since <= cutoff
+        ]
+        for _, connection in heapq.nsmallest(_EVICTIONS_AT_ONCE, idle, key=lambda each: each[0]):
+            connection.hang_up()
+        await trio.sleep(_RETRY_AFTER)
+
+    def _admit(self, lease: Lease, sock: socket.socket) -> None:
+        connection = self._connect(lease, trio.socket.from_stdlib_socket(sock))
+        self._connections.add(connection)
+        if self.draining.is_set():
+            connection.drain()
+        self._nursery.start_soon(self._run, connection, name="connection")
+
+    async def _run(self, connection: Connection) -> None:
+        try:
+            await connection.run()
+        except* Exception as group:
+            self.complaints.about_handler(group)
+        finally:
+            connection.hang_up()
+            self._connections.remove(connection)
+            if not self._connections:
+                # With no client left to wait for, the reserve would keep us shut for good.
+                self._crowded = False
+                self._all_gone.unpark_all()

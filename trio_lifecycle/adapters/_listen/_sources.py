@@ -1,0 +1,130 @@
+"""Where a listening socket comes from: inherited if there is one, and otherwise bound by us."""
+
+import errno
+import os
+import socket
+import stat
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+from ._activation import activated_for
+from ._address import Address, naming
+
+# Inherited descriptors in use. Two servers on one would each get some of the other's clients.
+_taken: set[int] = set()
+
+
+@dataclass(eq=False)
+class Lease:
+    """A listening socket, and how to give it back to where it came from."""
+
+    address: Address
+    socket: socket.socket
+    give_back: Callable[[], object] | None = None
+    inherited_from: int | None = None
+
+    def close(self) -> None:
+        give_back, self.give_back = self.give_back, None
+        if give_back is not None:
+            with suppress(OSError):
+                give_back()
+        if self.socket.fileno() != -1:
+            trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()
+
+
+async def obtain(address: Address, held: list[Lease]) -> list[Lease]:
+    """Return the sockets for an address, leaving out any that the server has in `held`."""
+    with naming(address.label):
+        inherited = activated_for(address) if address.fd is None else [address.fd]
+        if inherited:
+            ours = {lease.inherited_from for lease in held}
+            return [_inherit(address, fd) for fd in inherited if fd not in ours]
+        try:
+            return [_bind(address)]
+        except OSError as error:
+            if error.errno == errno.EAFNOSUPPORT and address.v6_only and held:
+                return []
+            raise
+
+
+def _inherit(address: Address, fd: int) -> Lease:
+    if fd in _taken:
+        raise OSError(errno.EADDRINUSE, f"another server has descriptor {fd}")
+    with ExitStack() as on_error:
+        # We use a copy, since the original belongs to whoever passed it on.
+        copy = socket.dup(fd)
+        on_error.callback(socket.close, copy)
+        sock = socket.socket(fileno=copy)
+        on_error.pop_all()
+        on_error.enter_context(sock)
+        if sock.type != address.type:
+            wanted = "datagram" if address.datagram else "stream"
+            raise OSError(errno.EPROTOTYPE, f"it is not a {wanted} socket")
+        os.set_inheritable(fd, False)
+        # Listening again would overwrite the backlog that its owner chose.
+        if not (address.datagram or sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)):
+            sock.listen(address.backlog)
+        sock.setblocking(False)
+        on_error.pop_all()
+    _taken.add(fd)
+    return Lease(address, sock, partial(_taken.discard, fd), inherited_from=fd)
+
+
+def _bind(address: Address) -> Lease:
+    if address.host is None:
+        family = socket.AF_UNIX
+    else:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    with ExitStack() as on_error:
+        sock = on_error.enter_context(socket.socket(family, address.type))
+        undo = on_error.enter_context(ExitStack())
+        if address.path is None:
+            _bind_port(sock, address)
+        else:
+            _bind_path(sock, address, address.path, undo)
+        if not address.datagram:
+            sock.listen(address.backlog)
+            # Closing is not enough to refuse clients while a forked child has a copy.
+            undo.callback(sock.shutdown, socket.SHUT_RDWR)
+        sock.setblocking(False)
+        on_error.pop_all()
+    return Lease(address, sock, undo.close)
+
+
+def _bind_port(sock: socket.socket, address: Address) -> None:
+    # On Windows this option would let others take the port from us.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+    if address.reuse_port and hasattr(socket, "SO_REUSEPORT"):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    if address.v6_only:
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
+    found = socket.getaddrinfo(address.host, address.port, flags=socket.AI_NUMERICHOST)
+    sock.bind(found[0][4])
+
+
+def _bind_path(sock: socket.socket, address: Address, path: str, undo: ExitStack) -> None:
+    if path.startswith("\0"):  # an abstract name, which has no file
+        sock.bind(path)
+        return
+    with suppress(FileNotFoundError):
+        if stat.S_ISSOCK(os.stat(path).st_mode):
+            os.unlink(path)
+    with ExitStack() as restore:
+        if address.umask is not None:
+            restore.callback(os.umask, os.umask(address.umask))
+        sock.bind(path)
+    undo.callback(_unlink_if_same, os.path.abspath(path), os.stat(path))
+    if address.user is not None and address.group is not None:
+        os.chown(path, address.user, address.group)
+
+
+def _unlink_if_same(path: str, ours: os.stat_result) -> None:
+    # A newer copy of the program may have put its own socket there.
+    with suppress(OSError):
+        if os.path.samestat(os.stat(path), ours):
+            os.unlink(path)
