@@ -14,8 +14,7 @@ from starlette.routing import Route, WebSocketRoute
 
 import trio_lifecycle as tl
 from trio_lifecycle.adapters import asgi_server
-from trio_lifecycle.adapters._asgi_door import Door
-from trio_lifecycle.testing import ManualToken, fake
+from trio_lifecycle.testing import fake
 
 from ..helpers import logged, steady
 from .web import (
@@ -128,19 +127,6 @@ async def test_under_keep_alive_load_no_request_runs_unanswered(attempt):
             await trio.sleep(0.01)
     assert sorted(ran) == sorted(answered)
     assert app.report.clean
-
-
-@pytest.mark.parametrize("kind", ["http", "websocket"])
-async def test_a_request_that_arrives_as_the_server_closes_never_reaches_the_app(kind):
-    sent = []
-
-    async def send(message):
-        sent.append(message)
-
-    door = Door(pytest.fail, ManualToken(), ManualToken())
-    door.shut()
-    await door({"type": kind, "http_version": "1.1"}, None, send)
-    assert sent[0]["status"] == 503
 
 
 @pytest.mark.parametrize("graceful", [True, False])

@@ -23,7 +23,3 @@ def check_port(port: int) -> None:
         raise TypeError(f"port must be an int, not {port!r}: write int(...) around it")
     if not 0 <= port <= 65535:
         raise ValueError(f"port must be from 0 (any free port) to 65535, not {port}")
-
-
-def cannot_listen(address: str, error: OSError) -> OSError:
-    return OSError(error.errno, f"cannot listen on {address}: {error.strerror or error}")

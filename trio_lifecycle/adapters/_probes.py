@@ -9,6 +9,7 @@ from .. import Controller, Service, StopToken, _arguments, current_controller
 from .._service import Options
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
+from ._listen import Server
 
 
 def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
@@ -78,11 +79,12 @@ def probe_server(
     config.bind = [f"{host}:{port}"]
     config.errorlog = None  # a second server must not reset the handlers of Hypercorn's logger
     named(options, "probe_server")
+    Server.prepare()
 
     async def run(
         *, task_status: trio.TaskStatus[list[str]], stop_token: StopToken, **needs: object
     ) -> None:
         app = probe_app(current_controller(), details=details)
-        await serve(app, config, stop_token, task_status)
+        await serve(app, config, stop_token, task_status, for_probes=True)
 
     return Service(run, **options)

@@ -1,19 +1,15 @@
 """A TCP server that drains."""
 
-import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Unpack
 
 import trio
 
 from .. import Service, StopToken, _arguments
-from .._errors import describe
-from .._log import log, one_line
 from .._service import Options
-from ._common import cannot_listen, check_port, named
-
-# Clients that keep coming must not keep the listener open.
-_BACKLOG_SECONDS = 0.5
+from ._common import check_port, named
+from ._listen import Listeners, Server, resolve_all
 
 
 def tcp_server(
@@ -31,7 +27,11 @@ def tcp_server(
     """
     _arguments.function("handler", handler)
     check_port(port)
-    name = named(options, "tcp_server")
+    named(options, "tcp_server")
+    Server.prepare()
+
+    async def listen() -> Listeners:
+        return await Listeners.open(await resolve_all(host, port))
 
     async def run(
         *,
@@ -41,35 +41,16 @@ def tcp_server(
     ) -> None:
         if "stop_token" in keywords:
             needs["stop_token"] = stop_token
-
-        async def handle(stream: trio.SocketStream) -> None:
-            try:
-                async with stream:
-                    await handler(stream, **needs)
-            except* Exception as group:
-                text = "a handler of %r failed: %s"
-                why = one_line(describe(group))
-                error = group.exceptions[0] if len(group.exceptions) == 1 else group
-                log(logging.ERROR, name, "handler_error", text, name, why, error=error)
-
+        handle = partial(handler, **needs)
+        server = Server(stop_token)
+        listeners = await Listeners.of(server.inside, listen)
+        sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in listeners.leases]
+        task_status.started([trio.SocketListener(sock) for sock in sockets])
         try:
-            listeners = await trio.open_tcp_listeners(port, host=host)
-        except OSError as error:
-            raise cannot_listen(f"{host or '*'}:{port}", error) from error
-        async with trio.open_nursery() as connections:
-            try:
-                task_status.started(listeners)
-                with stop_token.scope():
-                    kept = [_KeptOpen(listener) for listener in listeners]
-                    await trio.serve_listeners(handle, kept, handler_nursery=connections)
-                # Closing a listener resets the clients in its backlog, who think they are in.
-                with trio.move_on_after(_BACKLOG_SECONDS):
-                    for listener in listeners:
-                        while listener.socket.is_readable():
-                            connections.start_soon(handle, await listener.accept())
-            finally:
-                for listener in listeners:
-                    listener.socket.close()
+            await server.serve(listeners, lambda _, sock: _Connection(server, sock, handle))
+        finally:
+            if cut_off := server.losses["cut off"]:
+                stop_token.note_cut_short(f"connections cut off: {cut_off}")
 
     service = Service(run, **options)
     needed = options.get("needs", {})
@@ -77,14 +58,30 @@ def tcp_server(
     return service
 
 
-class _KeptOpen(trio.abc.Listener[trio.SocketStream]):
-    """Keeps `serve_listeners` from closing a listener."""
+class _Connection:
+    # Only the handler knows whether its client is idle, and what to do about the turn.
+    idle_since: float | None = None
 
-    def __init__(self, listener: trio.SocketListener) -> None:
-        self._listener = listener
+    def __init__(
+        self,
+        server: Server,
+        sock: trio.socket.SocketType,
+        handle: Callable[[trio.SocketStream], Awaitable[object]],
+    ) -> None:
+        self._server = server
+        self._socket = sock
+        self._handle = handle
 
-    async def accept(self) -> trio.SocketStream:
-        return await self._listener.accept()
+    async def run(self) -> None:
+        try:
+            with self._socket:
+                await self._handle(trio.SocketStream(self._socket))
+        except* trio.Cancelled:
+            self._server.losses["cut off"] += 1
+            raise
 
-    async def aclose(self) -> None:
-        await trio.lowlevel.checkpoint()
+    def drain(self) -> None:
+        pass
+
+    def hang_up(self) -> None:
+        """Leave it open: a cancelled handler may still say goodbye from behind a shield."""

@@ -1,0 +1,231 @@
+"""One client's TCP connection: reading, writing, waiting for it, and closing without loss."""
+
+import ssl
+import struct
+import sys
+from contextlib import suppress
+from math import inf
+
+import trio
+
+from ._hypercorn import Session
+from ._site import CUT_OFF, STALLED, Site
+from ._tasks import Tasks
+
+_READ_SIZE = 2**16
+# A client that trickles bytes, but has no request in hand, gets this many lingers at most.
+_LINGERS_AT_MOST = 4
+_LAST_READ = 0.1
+_GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+class HttpConnection:
+    """Carries bytes between a socket and the `Session` that speaks HTTP on it."""
+
+    def __init__(
+        self, site: Site, sock: trio.socket.SocketType, tls: ssl.SSLContext | None
+    ) -> None:
+        self._site = site
+        self._socket = sock
+        self._tls = tls
+        self._tasks = Tasks(site)
+        self._session: Session | None = None
+        self._write_lock = trio.StrictFIFOLock()
+        self._talking = trio.CancelScope()
+        self._waiting = trio.CancelScope()  # around each wait for the client
+        self._opened_at = self._heard_at = trio.current_time()
+        self._quiet_since: float | None = self._opened_at
+        self._leaving_since = inf
+        self._last_read_for: float | None = None
+        self._is_closing = False
+
+    # What the server asks
+
+    @property
+    def idle_since(self) -> float | None:
+        # A probe is answered at once, so one whose client stalls must make room like an idle one.
+        if self._site.server.for_probes and self._write_lock.locked():
+            return self._heard_at
+        return None if self._has_unread_request() else self._quiet_since
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._tasks.nursery:
+            try:
+                await self._serve()
+            finally:
+                self._tasks.end()
+
+    def drain(self) -> None:
+        self.leave()
+        self._tasks.drain()
+
+    def hang_up(self) -> None:
+        if self._socket.fileno() == -1:
+            return
+        if self._site.server.draining.is_set() or self._site.server.token.cancelled:
+            losses = self._site.server.losses
+            if self._write_lock.locked() or self._is_awaiting_delivery():
+                losses[STALLED] += 1
+            elif self._has_unread_request():
+                losses[CUT_OFF] += 1
+        self._socket.close()
+        self._talking.cancel()
+
+    # What the session asks
+
+    async def write(self, data: bytes) -> None:
+        # A write that is cancelled half way would corrupt the stream. `hang_up` can end it.
+        with trio.CancelScope(shield=True):
+            async with self._write_lock:
+                try:
+                    await self._stream.send_all(data)
+                except _GONE:
+                    self.close()
+
+    def close(self) -> None:
+        """Take no more requests, and close once the client has what was written."""
+        self._is_closing = True
+        self._talking.cancel()
+
+    def leave(self) -> None:
+        """End the connection at the first moment when that is safe."""
+        self._leaving_since = min(self._leaving_since, trio.current_time())
+        self.refresh()
+
+    @property
+    def takes_streams(self) -> bool:
+        return trio.current_time() < self._leaving_since + self._site.server.linger
+
+    def refresh(self) -> None:
+        """Take note that work may have begun or ended."""
+        if self._session is not None:
+            if not self._session.is_idle:
+                self._quiet_since = None
+            elif self._quiet_since is None:
+                self._quiet_since = trio.current_time()
+        self._waiting.deadline = self._deadline()
+
+    # Talking
+
+    async def _serve(self) -> None:
+        half_closed = silent = False
+        try:
+            with self._talking:
+                if (session := await self._shake_hands()) is None:
+                    self._socket.close()
+                    return
+                await session.start()
+                while data := await self._receive():
+                    self._heard_at = trio.current_time()
+                    await session.receive(data)
+                silent = data is None
+                half_closed = not silent
+                await session.finish(client_has_left=half_closed)
+        except* _GONE:
+            pass
+        except* Exception as group:
+            self._site.server.complaints.about_client(group)
+        self._is_closing = True
+        if self._session is not None:
+            await self._session.close()
+        self._tasks.end()
+        # An HTTP/1 client that has sent all it has may still be waiting for its answer.
+        if not ((half_closed or silent) and self._tasks.exchanges and self._quiet_since is None):
+            await self._close_gently(was_silent=silent)
+
+    async def _shake_hands(self) -> Session | None:
+        self._stream: trio.abc.Stream
+        alpn = None
+        try:
+            self._stream = trio.SocketStream(self._socket)
+            ends = self._socket.getpeername(), self._socket.getsockname()
+        except OSError:  # it has left already
+            return None
+        if self._tls is not None:
+            self._stream = secure = trio.SSLStream(
+                self._stream, self._tls, server_side=True, https_compatible=True
+            )
+            with trio.CancelScope(deadline=self._deadline()) as self._waiting:
+                await secure.do_handshake()
+            if self._waiting.cancelled_caught:
+                return None
+            alpn = secure.selected_alpn_protocol()
+            self._quiet_since = self._heard_at = trio.current_time()
+        client, server = (end[:2] if isinstance(end, tuple) else None for end in ends)
+        self._session = Session(self, self._tasks, client, server, self._tls is not None, alpn)
+        return self._session
+
+    async def _receive(self) -> bytes | None:
+        """Return the next bytes, or None if the client has been silent for too long."""
+        with trio.CancelScope(deadline=self._deadline()) as self._waiting:
+            return bytes(await self._stream.receive_some(_READ_SIZE))
+        # It may be we who were slow. A client that trickles gets this favour only once.
+        if self._last_read_for != self._quiet_since and self._socket.is_readable():
+            self._last_read_for = self._quiet_since
+            with trio.move_on_after(_LAST_READ):
+                return bytes(await self._stream.receive_some(_READ_SIZE))
+        return None
+
+    def _deadline(self) -> float:
+        config, linger = self._site.config, self._site.server.linger
+        if self._session is None:
+            leaves_at = max(self._opened_at, self._leaving_since) + 2 * linger
+            return min(self._opened_at + config.ssl_handshake_timeout, leaves_at)
+        deadline = self._heard_at + (config.read_timeout or inf)
+        if self._quiet_since is None:
+            return deadline
+        if self._quiet_since > self._leaving_since and self._session.can_say_goodbye:
+            return -inf
+        since = max(self._quiet_since, self._leaving_since)
+        leaves_at = min(max(since, self._heard_at) + linger, since + _LINGERS_AT_MOST * linger)
+        return min(deadline, self._quiet_since + config.keep_alive_timeout, leaves_at)
+
+    # Closing
+
+    async def _close_gently(self, *, was_silent: bool) -> None:
+        """Let the client finish sending before we close.
+
+        Bytes that reach a closed socket bring a reset, which destroys what it has yet to read.
+        """
+        now = trio.current_time()
+        linger = self._site.server.linger
+        self._quiet_since = now
+        give_up_at = now + _LINGERS_AT_MOST * linger
+        quiet_at = (self._heard_at if was_silent else now) + linger
+        if was_silent and self._session is not None and self._session.can_say_goodbye:
+            quiet_at = now + (linger if now < self._heard_at + 2 * linger else 0)
+        with self._socket, suppress(OSError, *_GONE):
+            self._socket.shutdown(trio.socket.SHUT_WR)
+            while (now := trio.current_time()) < min(quiet_at, give_up_at) or (
+                self._is_awaiting_delivery()
+            ):
+                with trio.move_on_at(max(min(quiet_at, give_up_at), now + _LAST_READ)):
+                    if not await self._socket.recv(_READ_SIZE):
+                        return
+                    quiet_at = trio.current_time() + linger
+
+    def _has_unread_request(self) -> bool:
+        if self._is_closing or self._quiet_since is None or self._socket.fileno() == -1:
+            return False
+        return self._socket.is_readable() and _queued(self._socket, unsent=False) > 0
+
+    def _is_awaiting_delivery(self) -> bool:
+        """Tell whether to hold the socket open until the kernel has sent what it has.
+
+        An HTTP/2 client writes as it reads, so an early close would bring that reset.
+        """
+        session = self._session
+        if not (self._is_closing and session is not None and session.is_http2):
+            return False
+        return _queued(self._socket, unsent=True) > 1  # the end of file counts as one
+
+
+def _queued(sock: trio.socket.SocketType, *, unsent: bool) -> int:
+    """Return how many bytes the kernel holds for this socket, where it can tell."""
+    if sys.platform != "linux":  # pragma: no cover
+        return 0
+    import fcntl
+    import termios
+
+    request = termios.TIOCOUTQ if unsent else termios.FIONREAD
+    return int(struct.unpack("i", fcntl.ioctl(sock.fileno(), request, bytes(4)))[0])

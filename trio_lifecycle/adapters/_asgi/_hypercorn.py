@@ -1,0 +1,416 @@
+"""Hypercorn's protocols, run for one connection at a time.
+
+This module alone uses names that Hypercorn and h2 do not document. `pyproject.toml` caps their
+versions, and `tests/adapters/test_hypercorn_names.py` says what has moved when a cap is raised.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Protocol
+
+import h2.events
+import trio
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from h2.settings import SettingCodes
+from hypercorn import Config
+from hypercorn.events import Closed, RawData
+from hypercorn.protocol.events import Body, Data
+from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol
+from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
+from hypercorn.protocol.ws_stream import WSStream
+from hypercorn.trio.statsd import StatsdLogger
+from hypercorn.trio.worker_context import WorkerContext
+
+from ._exchange import Exchange, Request
+from ._tasks import Tasks
+
+_STREAM_WINDOW = 2**16 - 1
+_LARGEST_WINDOW = 2**31 - 1
+# QUIC offers no way to slow a sender down, so an upload that nobody reads needs a limit.
+_UNREAD_ON_QUIC = 16 * 2**20
+_HTTP3_NO_ERROR = 0x100
+
+Endpoint = tuple[Any, ...] | None
+
+
+class Transport(Protocol):
+    """What a session needs of its connection."""
+
+    @property
+    def takes_streams(self) -> bool: ...
+    async def write(self, data: bytes) -> None: ...
+    def close(self) -> None: ...
+    def leave(self) -> None: ...
+    def refresh(self) -> None: ...
+
+
+class _TaskGroup:
+    """Takes the place of Hypercorn's, in which one task's error ends all the others."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self.spawn = tasks.start_chore
+
+    async def spawn_app(self, app: object, config: Config, scope: Any, send: Any) -> Exchange:
+        return self._tasks.start_exchange(scope, send)
+
+
+class Session:
+    """HTTP/1 or HTTP/2 on one connection. It may begin as the one and become the other."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        tasks: Tasks,
+        client: Endpoint,
+        server: Endpoint,
+        secure: bool,
+        alpn: str | None,
+    ) -> None:
+        self._transport = transport
+        self._tasks = tasks
+        site = tasks.site
+        # Its `terminated` is never set: Hypercorn would lose answers in its haste to close.
+        context = WorkerContext(None)
+        self._arguments: Any = (
+            *(None, site.config, context, _TaskGroup(tasks), site.state),
+            *(secure, client, server, self._hear),
+        )
+        self._protocol = self._http2() if alpn == "h2" else self._http1()
+
+    @property
+    def is_http2(self) -> bool:
+        return isinstance(self._protocol, _Http2)
+
+    @property
+    def is_idle(self) -> bool:
+        if isinstance(self._protocol, _Http2):
+            return not (self._protocol.streams or self._protocol.stream_buffers)
+        return self._protocol.stream is None
+
+    @property
+    def can_say_goodbye(self) -> bool:
+        """Whether the client can be sent away now, and still safely repeat its next request."""
+        return isinstance(self._protocol, _Http2) and self._protocol.is_between_requests
+
+    async def start(self) -> None:
+        await self._protocol.initiate()
+
+    async def receive(self, data: bytes) -> None:
+        try:
+            await self._protocol.handle(RawData(data))
+        except H2ProtocolAssumedError as switch:
+            await self._switch(switch.data)
+        except H2CProtocolRequiredError as switch:
+            await self._switch(switch.data, switch.headers, switch.settings)
+        if isinstance(self._protocol, H11Protocol) and _is_rejected(self._protocol.stream):
+            self._transport.close()
+        self._transport.refresh()
+
+    async def finish(self, *, client_has_left: bool) -> None:
+        """Wind up after the client's end of file, or its silence."""
+        if client_has_left:
+            await self._protocol.handle(RawData(b""))
+        elif isinstance(self._protocol, _Http2):
+            await self._protocol.say_goodbye()
+
+    async def close(self) -> None:
+        await self._protocol.handle(Closed())
+
+    def _http1(self) -> H11Protocol:
+        return H11Protocol(*self._arguments)
+
+    def _http2(self) -> _Http2:
+        return _Http2(self._transport, self._tasks, *self._arguments)
+
+    async def _switch(self, data: bytes, *upgrade: Any) -> None:
+        self._protocol = self._http2()
+        await self._protocol.initiate(*upgrade)
+        if data:
+            await self._protocol.handle(RawData(data))
+
+    async def _hear(self, event: object) -> None:
+        if isinstance(event, RawData):
+            if event.data:
+                await self._transport.write(event.data)
+        elif isinstance(event, Closed):
+            self._transport.close()
+        else:
+            self._transport.refresh()
+
+
+def _is_rejected(stream: Any) -> bool:
+    """Tell whether Hypercorn has refused a stream, after which it would leave it open for good."""
+    if isinstance(stream, WSStream) and stream.buffer.length > stream.buffer.max_length:
+        return True
+    return stream is not None and bool(stream.closed)
+
+
+class _Http2(H2Protocol):
+    """Hypercorn's HTTP/2, with each stream kept from harming the others."""
+
+    def __init__(self, transport: Transport, tasks: Tasks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._transport = transport
+        self._tasks = tasks
+        self._reader = trio.lowlevel.current_task()
+        self._last_admitted = 0
+        self._held: set[int] = set()  # will not run, and have not been told so
+        self._abandoned: set[Exchange] = set()  # reset by the client while the app still runs
+        self._owed: dict[int, int] = {}  # flow-control credit that waits for the app to read
+        self._sent_some: dict[int, trio.Event] = {}
+        # Hypercorn announces this limit, but never applies it.
+        self.connection.decoder.max_header_list_size = self.config.h2_max_header_list_size
+
+    @property
+    def is_between_requests(self) -> bool:
+        # A stream is still open while its client uploads to an app that has answered.
+        return self._last_admitted > 0 and self.connection.open_inbound_streams <= len(self._held)
+
+    async def initiate(self, headers: Any = None, settings: bytes | None = None) -> None:
+        if settings is None:
+            self.connection.initiate_connection()
+        else:
+            self.connection.initiate_upgrade_connection(settings)
+        if (size := self.config.h2_max_inbound_frame_size) != Config.h2_max_inbound_frame_size:
+            self.connection.update_settings({SettingCodes.MAX_FRAME_SIZE: size})
+        # With room for every stream's window, an upload that nobody reads starves no other.
+        room = 2 * _STREAM_WINDOW * max(self.config.h2_max_concurrent_streams, 1)
+        self.connection.increment_flow_control_window(min(room, _LARGEST_WINDOW - _STREAM_WINDOW))
+        await self._flush()
+        self._tasks.start_chore(self.send_task)
+        if headers is not None:  # the request that asked for the upgrade
+            request = h2.events.RequestReceived(stream_id=1, headers=headers)
+            await self._handle_events([request, h2.events.StreamEnded(stream_id=1)])
+
+    async def say_goodbye(self) -> None:
+        # Not sooner, since h2 can send nothing after this, and as a client drops what is open.
+        self.connection.close_connection(last_stream_id=self._last_admitted)
+        await self._flush()
+
+    async def handle(self, event: Any) -> None:
+        await super().handle(event)
+        if isinstance(event, Closed):
+            for stream_id in list(self.stream_buffers):
+                await self._discard_output(stream_id)
+
+    async def _handle_events(self, events: list[h2.events.Event]) -> None:
+        for event in events:
+            try:
+                await self._handle_event(event)
+            except Exception as error:
+                if not (stream_id := getattr(event, "stream_id", 0)):
+                    raise
+                self._tasks.site.server.complaints.about_client(error)
+                await self._reset(stream_id, ErrorCodes.PROTOCOL_ERROR)
+        await self._flush()
+
+    async def _handle_event(self, event: h2.events.Event) -> None:
+        if isinstance(event, h2.events.RequestReceived):
+            await self._on_request(event)
+        elif isinstance(event, h2.events.DataReceived):
+            await self._on_data(event)
+        elif isinstance(event, h2.events.StreamReset):
+            if exchange := self._exchange(event.stream_id):
+                self._abandoned.add(exchange)
+            await self._reset(event.stream_id, ErrorCodes.CANCEL)
+        else:
+            await super()._handle_events([event])
+
+    async def _on_request(self, event: h2.events.RequestReceived) -> None:
+        stream_id = event.stream_id
+        self._abandoned &= self._tasks.exchanges
+        if self._last_admitted and not self._transport.takes_streams:
+            self._held.add(stream_id)
+            self._tasks.start_chore(self._refuse_soon, stream_id)
+        elif self._abandoned and len(self._abandoned) >= self.config.h2_max_concurrent_streams:
+            await self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
+        else:
+            self._last_admitted = stream_id
+            await self._create_stream(event)
+            if self.keep_alive_requests >= self.config.keep_alive_max_requests:
+                self._transport.leave()
+            self._transport.refresh()
+            if _is_rejected(self.streams.get(stream_id)):
+                await self._close_stream(stream_id)
+
+    async def _refuse_soon(self, stream_id: int) -> None:
+        # The GOAWAY may come first, and more clients repeat a request after that than a reset.
+        await trio.sleep(self._tasks.site.server.linger)
+        await self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
+        await self._flush()
+
+    async def _on_data(self, event: h2.events.DataReceived) -> None:
+        stream_id = event.stream_id
+        self._owed[stream_id] = self._owed.get(stream_id, 0) + event.flow_controlled_length
+        try:
+            if event.data and (stream := self.streams.get(stream_id)) is not None:
+                await stream.handle(Body(stream_id=stream_id, data=event.data))
+                if _is_rejected(stream):
+                    await self._close_stream(stream_id)
+        finally:
+            if (exchange := self._exchange(stream_id)) and exchange.is_full:
+                exchange.on_room = partial(self._tasks.start_chore, self._credit_now, stream_id)
+            else:
+                self._credit(stream_id)
+
+    def _credit(self, stream_id: int) -> None:
+        self.connection.acknowledge_received_data(self._owed.pop(stream_id, 0), stream_id)
+
+    async def _credit_now(self, stream_id: int) -> None:
+        self._credit(stream_id)
+        await self._flush()
+
+    def _exchange(self, stream_id: int) -> Exchange | None:
+        return getattr(self.streams.get(stream_id), "app_put", None)
+
+    async def stream_send(self, event: Any) -> None:
+        await super().stream_send(event)
+        # Hypercorn would buffer without limit for a client that grants no credit. The reader
+        # must not wait here, since it is the one that would hear of new credit.
+        if isinstance(event, (Body, Data)) and trio.lowlevel.current_task() is not self._reader:
+            output = self.stream_buffers.get(event.stream_id)
+            while output is not None and len(output.buffer) > BUFFER_HIGH_WATER:
+                await self._sent_some.setdefault(event.stream_id, trio.Event()).wait()
+
+    async def _send_data(self, stream_id: int) -> None:
+        await super()._send_data(stream_id)
+        if sent_some := self._sent_some.pop(stream_id, None):
+            sent_some.set()
+        if not self.stream_buffers:
+            self._transport.refresh()
+
+    async def _flush(self) -> None:
+        # Output is discarded at the close, after which a response would look whole, but be cut.
+        if not self.closed:
+            await super()._flush()
+
+    async def _close_stream(self, stream_id: int) -> None:
+        """Hypercorn forgets a stream here, but would leave its client waiting for the end."""
+        stream, exchange = self.streams.get(stream_id), self._exchange(stream_id)
+        await super()._close_stream(stream_id)
+        if exchange is not None:
+            exchange.disconnect()
+        output = self.stream_buffers.get(stream_id)
+        if output is None or output._complete:
+            return
+        if isinstance(stream, WSStream):
+            output.set_complete()
+            await self._window_updated(stream_id)
+        else:
+            await self._reset(stream_id, ErrorCodes.INTERNAL_ERROR)
+            await self._flush()
+
+    async def _reset(self, stream_id: int, why: ErrorCodes) -> None:
+        self._held.discard(stream_id)
+        with suppress(ProtocolError):  # it is closed already
+            self.connection.reset_stream(stream_id, why)
+        await self._discard_output(stream_id)
+        stream = self.streams.get(stream_id)
+        if stream is not None and self._exchange(stream_id) is None:
+            del self.streams[stream_id]  # it never got as far as the app
+        await self._close_stream(stream_id)
+
+    async def _discard_output(self, stream_id: int) -> None:
+        if (output := self.stream_buffers.get(stream_id)) is not None:
+            await output.close()
+            await self._window_updated(stream_id)  # the sending task then forgets the stream
+        if sent_some := self._sent_some.pop(stream_id, None):
+            sent_some.set()
+
+
+class QuicSession(Protocol):
+    """HTTP/3 for all the clients of one socket."""
+
+    @property
+    def has_clients(self) -> bool: ...
+    async def receive(self, data: bytes, address: Any) -> None: ...
+    async def take_no_more(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+def quic_session(
+    tasks: Tasks, server: Endpoint, write: Callable[[bytes, object], Awaitable[None]]
+) -> QuicSession:
+    try:
+        from hypercorn.protocol.quic import QuicProtocol
+    except ImportError as error:
+        raise ImportError("quic_bind needs aioquic: install hypercorn[h3]") from error
+
+    class Timer:
+        """Takes the place of Hypercorn's, whose task could not be ended with the server."""
+
+        scope = trio.CancelScope()
+
+        async def restart(self, group: object, action: Callable[[], Awaitable[None]]) -> None:
+            self.scope.cancel()
+            self.scope = tasks.start_chore(action)
+
+        async def stop(self) -> None:
+            self.scope.cancel()
+
+    class Http3(QuicProtocol):
+        @property
+        def has_clients(self) -> bool:
+            return bool(self.connections)
+
+        async def receive(self, data: bytes, address: Any) -> None:
+            await self.handle(RawData(data, address))
+
+        async def take_no_more(self) -> None:
+            await self.context.terminated.set()
+
+        async def close(self) -> None:
+            for connection in {id(each): each for each in self.connections.values()}.values():
+                connection.quic.close(_HTTP3_NO_ERROR)
+                await self.send_all(connection)
+
+        async def _handle_events(self, connection: Any, client: Any = None) -> None:
+            try:
+                await super()._handle_events(connection, client)
+            except KeyError:  # data for a stream that has been answered; the rest must go on
+                tasks.start_chore(self._handle_events, connection, client)
+            for stream in connection.h3.streams.values() if connection.h3 else ():
+                exchange = getattr(stream, "app_put", None)
+                flooded = isinstance(exchange, Request) and exchange.unread > _UNREAD_ON_QUIC
+                if exchange is not None and (flooded or not connection.cids):
+                    exchange.disconnect()
+
+    context: Any = WorkerContext(None)
+    context.single_task_class = Timer
+    site = tasks.site
+    arguments: tuple[Any, ...] = (None, site.config, context, _TaskGroup(tasks), site.state, server)
+    return Http3(*arguments, lambda event: write(event.data, event.address))  # type: ignore[call-arg]
+
+
+def advertise_quic(config: Config, sockets: list[socket.socket]) -> None:
+    config._set_quic_addresses(sockets)
+
+
+def sockets_of_subclass(config: Config) -> list[list[socket.socket]] | None:
+    """Return the TLS, plain and QUIC sockets of a config that has its own way to make them."""
+    if getattr(config.create_sockets, "__func__", None) is Config.create_sockets:
+        return None
+    made = config.create_sockets()
+    for sock in *made.secure_sockets, *made.insecure_sockets:
+        sock.listen(config.backlog)
+        sock.setblocking(False)
+    return [made.secure_sockets, made.insecure_sockets, made.quic_sockets]
+
+
+@contextmanager
+def logging_for(config: Config) -> Iterator[None]:
+    """Set up Hypercorn's loggers, and afterwards close the socket that statsd needs."""
+    config.set_statsd_logger_class(StatsdLogger)
+    is_ours = config._log is None
+    logger = config.log
+    try:
+        yield
+    finally:
+        if is_ours and isinstance(logger, StatsdLogger):
+            logger.socket.close()

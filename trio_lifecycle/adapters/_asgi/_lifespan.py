@@ -1,0 +1,85 @@
+"""The ASGI lifespan, whose failure is the service's."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from .._common import Message
+from ._site import Site
+
+
+class Lifespan:
+    """Runs the app's lifespan call, and takes it through startup and shutdown."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._send, self._receive = trio.open_memory_channel[Message](2)
+        self._over = {"startup": trio.Event(), "shutdown": trio.Event()}
+        self._has_started = False
+        self._is_serving = False
+        self._error: Exception | None = None
+
+    async def around(self, serve: Callable[[], Awaitable[None]]) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._call_app, name="lifespan")
+                await self._go_through("startup", self._site.config.startup_timeout)
+                if self._error is None:
+                    await self._serve(serve)
+                    await self._go_through("shutdown", self._site.config.shutdown_timeout)
+                nursery.cancel_scope.cancel()
+        finally:
+            # Raised out here, where no nursery wraps it and no cancellation replaces it.
+            if self._error is not None:
+                raise self._error
+
+    async def _serve(self, serve: Callable[[], Awaitable[None]]) -> None:
+        self._is_serving = True
+        try:
+            await serve()
+        except Exception as error:  # the lifespan still gets its shutdown
+            self._error = error
+        finally:
+            self._is_serving = False
+
+    async def _go_through(self, phase: str, timeout: float) -> None:
+        self._send.send_nowait({"type": f"lifespan.{phase}"})
+        with trio.move_on_after(timeout) as waiting:
+            await self._over[phase].wait()
+        if waiting.cancelled_caught:
+            self._error = TimeoutError(
+                f"the app's lifespan {phase} took more than the {phase}_timeout of {timeout:g}s"
+            )
+
+    async def _call_app(self) -> None:
+        site = self._site
+        asgi = {"spec_version": "2.0", "version": "3.0"}
+        scope = {"type": "lifespan", "asgi": asgi, "state": site.state}
+        try:
+            await site.app(scope, self._receive.receive, self._hear)
+        except Exception as error:
+            if self._has_started or self._error is not None:
+                self._error = error  # it says more than the message that announced it
+            else:  # this is ASGI's way of saying that the app has no lifespan
+                text = "ASGI Framework Lifespan error, continuing without Lifespan support"
+                await site.config.log.warning(text)
+        self._end()
+
+    async def _hear(self, message: Message) -> None:
+        _, phase, result = message["type"].split(".")
+        if result == "complete":
+            self._has_started = True
+            self._over[phase].set()
+            return
+        await trio.lowlevel.checkpoint_if_cancelled()  # Starlette calls that a failure
+        self._error = RuntimeError(f"{message['type']}: {message.get('message', '')}")
+        for event in self._over.values():
+            event.set()
+
+    def _end(self) -> None:
+        for event in self._over.values():
+            event.set()
+        if self._error is not None and self._is_serving:
+            # The clients that got in are still answered, in a turn like any other.
+            error, self._error = self._error, None
+            self._site.server.inside.fail(error)

@@ -1,0 +1,75 @@
+"""HTTP/3, where all clients share one datagram socket."""
+
+from contextlib import suppress
+from math import inf
+
+import trio
+
+from .._listen import Lease
+from ._hypercorn import quic_session
+from ._site import STALLED, Site
+from ._tasks import Tasks
+
+_READ_SIZE = 2**16
+# Anything longer carries part of a response, and is not just an acknowledgement.
+_BARE_DATAGRAM = 200
+_POLL = 0.02
+
+
+class QuicSocket:
+    """Serves one `quic_bind`, as if it were a single connection that lasts for the whole run."""
+
+    idle_since: float | None = None
+
+    def __init__(self, site: Site, lease: Lease) -> None:
+        self._site = site
+        self._socket = trio.socket.from_stdlib_socket(lease.socket)
+        self._tasks = Tasks(site)
+        name = lease.socket.getsockname()
+        self._session = quic_session(self._tasks, name[:2], self._write)
+        self._last_payload_at = -inf
+        self._is_done = False
+
+    async def run(self) -> None:
+        server = self._site.server
+        async with trio.open_nursery() as self._tasks.nursery:
+            try:
+                self._tasks.start_chore(self._read)
+                await server.draining.wait()
+                if self._session.has_clients:
+                    await trio.sleep(server.linger)
+                await self._session.take_no_more()
+                # Hypercorn hands a whole response to QUIC at once, so only silence shows its end.
+                while self._tasks.exchanges or self._is_sending():  # noqa: ASYNC110
+                    await trio.sleep(_POLL)
+                self._is_done = True
+                await self._session.close()
+            finally:
+                self._tasks.end()
+
+    def drain(self) -> None:
+        self._tasks.drain()
+
+    def hang_up(self) -> None:
+        if not self._is_done and self._is_sending():
+            self._site.server.losses[STALLED] += 1
+        self._is_done = True
+
+    def _is_sending(self) -> bool:
+        recently = trio.current_time() < self._last_payload_at + self._site.server.linger
+        return recently and self._session.has_clients
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                await self._session.receive(*await self._socket.recvfrom(_READ_SIZE))
+            except trio.ClosedResourceError:
+                raise
+            except Exception as error:
+                self._site.server.complaints.about_client(error)
+
+    async def _write(self, data: bytes, address: object) -> None:
+        if len(data) > _BARE_DATAGRAM:
+            self._last_payload_at = trio.current_time()
+        with suppress(OSError, trio.BusyResourceError):  # to QUIC, that is one more lost packet
+            await self._socket.sendto(data, address)  # type: ignore[call-overload]

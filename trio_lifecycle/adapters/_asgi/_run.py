@@ -1,0 +1,70 @@
+"""One run of an ASGI server: sockets and certificate, lifespan startup, clients, and the end."""
+
+import copy
+import socket
+from functools import partial
+
+import trio
+from hypercorn import Config
+
+from .._common import AsgiApp
+from .._listen import Connection, Lease, Listeners, Server
+from . import _hypercorn, _settings
+from ._connection import HttpConnection
+from ._lifespan import Lifespan
+from ._quic import QuicSocket
+from ._site import Site
+
+# The end of the turn is kept for the lifespan shutdown.
+_LIFESPAN_SHARE = 0.05
+_LIFESPAN_AT_MOST = 1.0
+
+
+async def run_site(
+    app: AsgiApp,
+    config: Config,
+    server: Server,
+    task_status: trio.TaskStatus[list[str]],
+    *,
+    is_main: bool,
+) -> None:
+    config = copy.copy(config)
+    site = Site(app, config, server, is_main=is_main)
+    if server.inside.kept is None:
+        _settings.warn_of_ignored(config, server.inside.name)
+    tls = _settings.load_certificate(config)
+    listeners = await Listeners.of(server.inside, partial(_settings.listen, config))
+    datagrams = [lease for lease in listeners.leases if lease.address.datagram]
+    _hypercorn.advertise_quic(config, [lease.socket for lease in datagrams])
+    quic = {lease: QuicSocket(site, lease) for lease in datagrams}
+
+    def connect(lease: Lease, sock: trio.socket.SocketType) -> Connection:
+        return quic.get(lease) or HttpConnection(site, sock, tls if lease.address.tls else None)
+
+    async def serve() -> None:
+        for lease in listeners.leases:
+            kind = " (QUIC)" if lease in quic else ""
+            await config.log.info("Running on %s%s (CTRL + C to quit)", _url(lease), kind)
+        task_status.started([_url(lease) for lease in listeners.leases if lease not in quic])
+        try:
+            await server.serve(listeners, connect, time_to_keep=_time_for_lifespan)
+        finally:
+            site.own_up_to_losses()
+
+    with _hypercorn.logging_for(config):
+        await Lifespan(site).around(serve)
+
+
+def _time_for_lifespan(seconds_left: float) -> float:
+    return min(seconds_left * _LIFESPAN_SHARE, _LIFESPAN_AT_MOST)
+
+
+def _url(lease: Lease) -> str:
+    name = lease.socket.getsockname()
+    if lease.socket.family == socket.AF_INET:
+        where = f"{name[0]}:{name[1]}"
+    elif lease.socket.family == socket.AF_INET6:
+        where = f"[{name[0]}]:{name[1]}"
+    else:
+        where = f"unix:{name}"
+    return f"{'https' if lease.address.tls else 'http'}://{where}"

@@ -1,0 +1,56 @@
+"""What the connections of one run of an ASGI server share."""
+
+import random
+from math import inf
+from typing import Any
+
+from hypercorn import Config
+
+from .._common import AsgiApp
+from .._listen import Server
+
+CUT_OFF = "requests and WebSockets cut off"
+STALLED = "clients that had stopped reading"
+UNREAD = "WebSocket messages not handled"
+
+
+class Site:
+    """The app, its settings and its lifespan state, on one run of a server."""
+
+    def __init__(self, app: AsgiApp, config: Config, server: Server, *, is_main: bool) -> None:
+        self.app = app
+        self.config = config
+        self.server = server
+        self.state: dict[str, Any] = {}
+        self._is_main = is_main
+        self._requests_left = inf
+        if config.max_requests is not None:
+            jitter = random.randint(0, config.max_requests_jitter)
+            self._requests_left = config.max_requests + jitter
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether clients should take their next request elsewhere."""
+        server = self.server
+        return server.inside.shutting_down or server.token.cancelled or self._requests_left < 0
+
+    def count_request(self) -> None:
+        if self._requests_left == 0 and not self.is_closing:
+            self._reach_max_requests()
+        self._requests_left -= 1
+
+    def _reach_max_requests(self) -> None:
+        if self._is_main:
+            self.server.retire()
+            return
+        error = RuntimeError(
+            f"the server has reached its max_requests of {self.config.max_requests}: "
+            "pass restart=Restart() to start it again, or main=True to end the lifecycle"
+        )
+        self.server.inside.fail(error)
+
+    def own_up_to_losses(self) -> None:
+        losses = self.server.losses
+        if losses.total():
+            counts = (f"{kind}: {losses[kind]}" for kind in (CUT_OFF, STALLED, UNREAD))
+            self.server.token.note_cut_short("; ".join(counts))

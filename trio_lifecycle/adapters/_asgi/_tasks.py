@@ -1,0 +1,71 @@
+"""The tasks that a protocol starts for one connection."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from .._common import Message
+from ._exchange import Exchange, Reply, Request
+from ._site import Site
+from ._websocket import WebSocket
+
+
+class Tasks:
+    """Calls of the app, which are waited for, and chores, which end with the connection.
+
+    An error in one is logged and reaches no other.
+    """
+
+    nursery: trio.Nursery
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.exchanges: set[Exchange] = set()
+        self._chores: set[trio.CancelScope] = set()
+        self._has_ended = False
+
+    def start_exchange(self, scope: Message, reply: Reply) -> Exchange:
+        kind = Request if scope["type"] == "http" else WebSocket
+        exchange = kind(self.site, scope, reply, self.nursery)
+        self.exchanges.add(exchange)
+        self.nursery.start_soon(self._run_exchange, exchange, name="request")
+        self.site.count_request()
+        return exchange
+
+    def start_chore(self, fn: Callable[..., Awaitable[object]], *args: object) -> trio.CancelScope:
+        scope = trio.CancelScope()
+        if not self._has_ended:
+            self._chores.add(scope)
+            self.nursery.start_soon(self._run_chore, scope, fn, *args, name="chore")
+        return scope
+
+    def drain(self) -> None:
+        for exchange in self.exchanges:
+            exchange.drain()
+
+    def end(self) -> None:
+        """Nothing more will come from the client."""
+        self._has_ended = True
+        for scope in self._chores:
+            scope.cancel()
+        for exchange in self.exchanges:
+            exchange.disconnect()
+
+    async def _run_exchange(self, exchange: Exchange) -> None:
+        try:
+            await exchange.run()
+        except* Exception as group:
+            self.site.server.complaints.about_client(group)
+        finally:
+            self.exchanges.remove(exchange)
+
+    async def _run_chore(
+        self, scope: trio.CancelScope, fn: Callable[..., Awaitable[object]], *args: object
+    ) -> None:
+        try:
+            with scope:
+                await fn(*args)
+        except* Exception as group:
+            self.site.server.complaints.about_client(group)
+        finally:
+            self._chores.remove(scope)
