@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from functools import partial
 
 import trio
@@ -20,7 +21,9 @@ async def hello(scope, receive, send):
 def config():
     from hypercorn import Config
 
-    return Config.from_mapping(bind="127.0.0.1:0", errorlog=None, keep_alive_max_requests=10**9)
+    return Config.from_mapping(
+        bind="127.0.0.1:0", errorlog=None, keep_alive_max_requests=10**9, keep_alive_timeout=600
+    )
 
 
 def bare_hypercorn():
@@ -42,6 +45,22 @@ def our_asgi_server():
 
     server = asgi_server(hello, config())
     tl.run(server, tl.job(announce, needs={"urls": server}))
+
+
+def our_timed_stop():
+    import trio_lifecycle as tl
+    from trio_lifecycle.adapters import asgi_server
+
+    async def main():
+        server = asgi_server(hello, config())
+        with trio.open_signal_receiver(signal.SIGTERM) as signals:
+            async with tl.lifecycle(server, shutdown_timeout=60) as app:
+                print(app.value(server)[0], flush=True)
+                await anext(signals)
+                began = time.process_time()
+        print(app.report.clean, app.report.duration, time.process_time() - began, flush=True)
+
+    trio.run(main)
 
 
 def bare_signal_handler():
