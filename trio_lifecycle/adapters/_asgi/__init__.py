@@ -83,6 +83,9 @@ def _checked(app: Any) -> AsgiApp:
 def import_hypercorn() -> ModuleType:
     try:
         import hypercorn
+
+        # Now, and not at the start, when there may be no descriptor left to read a module with.
+        from . import _run  # noqa: F401
     except ImportError as error:
         raise ImportError(
             "this adapter needs Hypercorn: install the extra trio-lifecycle[hypercorn]"

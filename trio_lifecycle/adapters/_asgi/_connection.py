@@ -1,13 +1,12 @@
 """One client's TCP connection: reading, writing, waiting for it, and closing without loss."""
 
 import ssl
-import struct
-import sys
 from contextlib import suppress
 from math import inf
 
 import trio
 
+from . import _kernel
 from ._hypercorn import Session
 from ._site import CUT_OFF, STALLED, Site
 from ._tasks import Tasks
@@ -103,7 +102,13 @@ class HttpConnection:
                 self._quiet_since = None
             elif self._quiet_since is None:
                 self._quiet_since = trio.current_time()
+                if self._leaving_since < inf:
+                    self._session.confirm_delivery()
         self._waiting.deadline = self._deadline()
+
+    def has_hung_up(self) -> bool:
+        """Tell whether the client has closed its end, without reading what it sent before."""
+        return _kernel.has_hung_up(self._socket)
 
     # Talking
 
@@ -174,7 +179,7 @@ class HttpConnection:
         deadline = self._heard_at + (config.read_timeout or inf)
         if self._quiet_since is None:
             return deadline
-        if self._quiet_since > self._leaving_since and self._session.can_say_goodbye:
+        if self._session.can_say_goodbye:
             return -inf
         since = max(self._quiet_since, self._leaving_since)
         leaves_at = min(max(since, self._heard_at) + linger, since + _LINGERS_AT_MOST * linger)
@@ -192,8 +197,6 @@ class HttpConnection:
         self._quiet_since = now
         give_up_at = now + _LINGERS_AT_MOST * linger
         quiet_at = (self._heard_at if was_silent else now) + linger
-        if was_silent and self._session is not None and self._session.can_say_goodbye:
-            quiet_at = now + (linger if now < self._heard_at + 2 * linger else 0)
         with self._socket, suppress(OSError, *_GONE):
             self._socket.shutdown(trio.socket.SHUT_WR)
             while (now := trio.current_time()) < min(quiet_at, give_up_at) or (
@@ -207,7 +210,7 @@ class HttpConnection:
     def _has_unread_request(self) -> bool:
         if self._is_closing or self._quiet_since is None or self._socket.fileno() == -1:
             return False
-        return self._socket.is_readable() and _queued(self._socket, unsent=False) > 0
+        return _kernel.unread(self._socket) > 0
 
     def _is_awaiting_delivery(self) -> bool:
         """Tell whether to hold the socket open until the kernel has sent what it has.
@@ -217,15 +220,4 @@ class HttpConnection:
         session = self._session
         if not (self._is_closing and session is not None and session.is_http2):
             return False
-        return _queued(self._socket, unsent=True) > 1  # the end of file counts as one
-
-
-def _queued(sock: trio.socket.SocketType, *, unsent: bool) -> int:
-    """Return how many bytes the kernel holds for this socket, where it can tell."""
-    if sys.platform != "linux":  # pragma: no cover
-        return 0
-    import fcntl
-    import termios
-
-    request = termios.TIOCOUTQ if unsent else termios.FIONREAD
-    return int(struct.unpack("i", fcntl.ioctl(sock.fileno(), request, bytes(4)))[0])
+        return _kernel.undelivered(self._socket) > 1  # the end of file counts as one

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import h2.events
+import h11
 import trio
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
@@ -34,6 +35,7 @@ _LARGEST_WINDOW = 2**31 - 1
 # QUIC offers no way to slow a sender down, so an upload that nobody reads needs a limit.
 _UNREAD_ON_QUIC = 16 * 2**20
 _HTTP3_NO_ERROR = 0x100
+_WATCH_EVERY = 0.2
 
 Endpoint = tuple[Any, ...] | None
 
@@ -47,6 +49,7 @@ class Transport(Protocol):
     def close(self) -> None: ...
     def leave(self) -> None: ...
     def refresh(self) -> None: ...
+    def has_hung_up(self) -> bool: ...
 
 
 class _TaskGroup:
@@ -122,8 +125,13 @@ class Session:
     async def close(self) -> None:
         await self._protocol.handle(Closed())
 
+    def confirm_delivery(self) -> None:
+        """Ask an HTTP/2 client whether it has read all so far, so that we can say goodbye."""
+        if isinstance(self._protocol, _Http2):
+            self._tasks.start_chore(self._protocol.confirm_delivery)
+
     def _http1(self) -> H11Protocol:
-        return H11Protocol(*self._arguments)
+        return _Http1(self._transport, self._tasks, *self._arguments)
 
     def _http2(self) -> _Http2:
         return _Http2(self._transport, self._tasks, *self._arguments)
@@ -151,6 +159,32 @@ def _is_rejected(stream: Any) -> bool:
     return stream is not None and bool(stream.closed)
 
 
+class _Http1(H11Protocol):
+    """Hypercorn's HTTP/1, made to notice a client that leaves with requests in its pipeline."""
+
+    def __init__(self, transport: Transport, tasks: Tasks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        wait = self.can_read.wait
+
+        async def wait_and_watch() -> None:
+            while not self.can_read.is_set():
+                with trio.move_on_after(_WATCH_EVERY):
+                    await wait()
+                if not self.can_read.is_set() and transport.has_hung_up():
+                    for exchange in tasks.exchanges:
+                        exchange.disconnect()
+
+        vars(self.can_read)["wait"] = wait_and_watch
+
+    async def _send_h11_event(self, event: Any) -> None:
+        try:
+            await super()._send_h11_event(event)
+        except h11.LocalProtocolError:
+            # Hypercorn may have refused a handshake while the app was answering it.
+            if not isinstance(self.stream, WSStream):
+                raise
+
+
 class _Http2(H2Protocol):
     """Hypercorn's HTTP/2, with each stream kept from harming the others."""
 
@@ -160,6 +194,7 @@ class _Http2(H2Protocol):
         self._tasks = tasks
         self._reader = trio.lowlevel.current_task()
         self._last_admitted = 0
+        self._confirmed = -1  # the client has read the answers up to this stream
         self._held: set[int] = set()  # will not run, and have not been told so
         self._abandoned: set[Exchange] = set()  # reset by the client while the app still runs
         self._owed: dict[int, int] = {}  # flow-control credit that waits for the app to read
@@ -170,7 +205,13 @@ class _Http2(H2Protocol):
     @property
     def is_between_requests(self) -> bool:
         # A stream is still open while its client uploads to an app that has answered.
-        return self._last_admitted > 0 and self.connection.open_inbound_streams <= len(self._held)
+        is_read = self._confirmed == self._last_admitted
+        return is_read and self.connection.open_inbound_streams <= len(self._held)
+
+    async def confirm_delivery(self) -> None:
+        # If a GOAWAY arrives together with the end of a response, httpx drops that response.
+        self.connection.ping(self._last_admitted.to_bytes(8))
+        await self._flush()
 
     async def initiate(self, headers: Any = None, settings: bytes | None = None) -> None:
         if settings is None:
@@ -219,6 +260,8 @@ class _Http2(H2Protocol):
             if exchange := self._exchange(event.stream_id):
                 self._abandoned.add(exchange)
             await self._reset(event.stream_id, ErrorCodes.CANCEL)
+        elif isinstance(event, h2.events.PingAckReceived):
+            self._confirmed = int.from_bytes(event.ping_data)
         else:
             await super()._handle_events([event])
 
@@ -242,8 +285,9 @@ class _Http2(H2Protocol):
     async def _refuse_soon(self, stream_id: int) -> None:
         # The GOAWAY may come first, and more clients repeat a request after that than a reset.
         await trio.sleep(self._tasks.site.server.linger)
-        await self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
-        await self._flush()
+        if self.streams or self.stream_buffers:
+            await self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
+            await self._flush()
 
     async def _on_data(self, event: h2.events.DataReceived) -> None:
         stream_id = event.stream_id
@@ -278,9 +322,15 @@ class _Http2(H2Protocol):
             while output is not None and len(output.buffer) > BUFFER_HIGH_WATER:
                 await self._sent_some.setdefault(event.stream_id, trio.Event()).wait()
 
+    async def send_task(self) -> None:
+        try:
+            await super().send_task()
+        finally:
+            self._transport.close()  # without this task, the client would wait for good
+
     async def _send_data(self, stream_id: int) -> None:
         await super()._send_data(stream_id)
-        if sent_some := self._sent_some.pop(stream_id, None):
+        if (sent_some := self._sent_some.pop(stream_id, None)) is not None:
             sent_some.set()
         if not self.stream_buffers:
             self._transport.refresh()
@@ -320,7 +370,7 @@ class _Http2(H2Protocol):
         if (output := self.stream_buffers.get(stream_id)) is not None:
             await output.close()
             await self._window_updated(stream_id)  # the sending task then forgets the stream
-        if sent_some := self._sent_some.pop(stream_id, None):
+        if (sent_some := self._sent_some.pop(stream_id, None)) is not None:
             sent_some.set()
 
 

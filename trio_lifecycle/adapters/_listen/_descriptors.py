@@ -5,6 +5,9 @@ import socket
 import sys
 from math import inf
 
+if sys.platform != "win32":  # pragma: no branch
+    import resource
+
 _RESERVE_AT_MOST = 16
 
 
@@ -12,8 +15,6 @@ def reserve_starts() -> float:
     """Return the lowest descriptor that is in the reserve."""
     if sys.platform == "win32":  # pragma: no cover
         return inf
-    import resource
-
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return inf if limit == resource.RLIM_INFINITY else limit - min(limit // 8, _RESERVE_AT_MOST)
 
