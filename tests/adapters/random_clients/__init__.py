@@ -1,0 +1,1 @@
+"""Random clients against a real server: the app, the clients, and one case that joins them."""
