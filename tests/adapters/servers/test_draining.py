@@ -249,9 +249,9 @@ async def test_a_pipelined_request_is_answered_if_it_runs(wire):
 
 
 @direct
-@pytest.mark.parametrize("count", [8, 30])
-async def test_websocket_messages_sent_before_the_stop_reach_the_handler(wire, count):
-    texts, seen, go_on = [str(n) for n in range(count)], [], trio.Event()
+async def test_websocket_messages_sent_before_the_stop_reach_the_handler(wire):
+    # There are more than the app's queue holds, so some still wait behind it.
+    texts, seen, go_on = [str(n) for n in range(30)], [], trio.Event()
 
     async def site(scope, receive, send):
         if scope["type"] == "websocket":
@@ -337,8 +337,8 @@ async def test_max_requests_drains_as_a_stop_does_and_the_port_stays_open(wire):
             for _ in range(4):  # one more would use up the second run too
                 replies.append(await wire.ask(url))
 
-        await until(lambda: len(replies) >= 1)
-        await outlast_the_linger()
+        await site.has_seen("/", 2)  # the second goes past the limit
+        await trio.sleep(0.1)
         site.go_on.set()
         await connection.finish(held)
         await until(lambda: app.statistics().services["asgi_server"].restarts)

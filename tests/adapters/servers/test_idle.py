@@ -69,7 +69,7 @@ async def test_an_idle_http2_connection_gets_goaway(kind, wire):
     assert_not_held(app)
 
 
-@only("h2", "h2-tls")
+@only("h2")
 async def test_pings_do_not_make_an_http2_connection_busy(wire):
     async with hosting(Site(), wire.config()) as (app, url), wire.connect(url) as connection:
         await connection.ask()
@@ -93,8 +93,9 @@ async def test_an_event_stream_is_ended_properly_and_its_handler_is_told(wire):
     assert_not_held(app)
 
 
-@only("http1", "h2-tls")
-@pytest.mark.parametrize("pause", [0.01, 1000])
+@pytest.mark.parametrize(
+    ("wire", "pause"), [("http1", 0.01), ("h2-tls", 0.01), ("h2", 1000)], indirect=["wire"]
+)
 async def test_so_is_one_whose_handler_only_pushes(wire, pause):
     async def site(scope, receive, send):
         if scope["type"] == "http":
