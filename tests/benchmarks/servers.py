@@ -1,4 +1,4 @@
-"""asgi_server: requests a second beside bare Hypercorn, memory, and a stop with idle clients."""
+"""asgi_server: requests a second beside bare Hypercorn, and a stop with idle clients."""
 
 import random
 import re
@@ -9,7 +9,6 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 from .measuring import program, ratio, ratio_row, ratio_table, row, sample, seconds, table
@@ -86,16 +85,6 @@ def requests():
         row(load, *(f"{rate:,.0f}" for rate in rates), *(f"{r:.2f}" for r in ratios), 0.97, 1.05)
 
 
-def memory():
-    table("connections served", "resident kB")
-    with server("our_asgi_server") as (process, port):
-        for served in range(20_000, 100_001, 20_000):
-            new_connections(port, 20_000)
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            resident = int(re.search(r"VmRSS:\s*(\d+)", status)[1])
-            row(f"{served:,}", f"{resident:,}")
-
-
 def stop_with_idle(count):
     """Return the seconds that the stop took: on the clock, and on the processor."""
     with server("our_timed_stop") as (process, port), ExitStack() as stack:
@@ -129,5 +118,4 @@ def main():
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * max(IDLE))), hard))
     requests()
-    memory()
     stops()
