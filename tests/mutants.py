@@ -109,7 +109,7 @@ MUTANTS = [
            "in self._connections:\n                        connection.hang_up()",
            "in ():\n                        pass", "adapters/test_asgi stops_reading"),
     Mutant("descriptors kept for probes", "adapters/_listen/_server",
-           "inf if for_probes else reserve_starts()", "inf",
+           "if self._crowded and is_crowded", "if False and is_crowded",
            "adapters/servers/test_crowds api-POST"),
     Mutant("the linger", "adapters/_listen/_server", "min(_LINGER, left / 4)", "0",
            "adapters/servers/test_draining may_still_send"),

@@ -43,7 +43,7 @@ class HttpConnection:
     @property
     def idle_since(self) -> float | None:
         # A probe is answered at once, so one whose client stalls must make room like an idle one.
-        if self._site.server.for_probes and self._write_lock.locked():
+        if self._site.server.for_probes and self._is_stalled():
             return self._heard_at
         return None if self._has_unread_request() else self._quiet_since
 
@@ -206,6 +206,10 @@ class HttpConnection:
                     if not await self._socket.recv(_READ_SIZE):
                         return
                     quiet_at = trio.current_time() + linger
+
+    def _is_stalled(self) -> bool:
+        is_writing = self._write_lock.locked() and self._socket.fileno() != -1
+        return is_writing and _kernel.is_full(self._socket)
 
     def _has_unread_request(self) -> bool:
         if self._is_closing or self._quiet_since is None or self._socket.fileno() == -1:

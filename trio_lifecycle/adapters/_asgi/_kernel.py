@@ -16,8 +16,14 @@ if sys.platform == "linux":
         return _count(sock, termios.TIOCOUTQ)
 
     def has_hung_up(sock: SocketType) -> bool:
+        return _poll(sock, select.POLLRDHUP)
+
+    def is_full(sock: SocketType) -> bool:
+        return not _poll(sock, select.POLLOUT)
+
+    def _poll(sock: SocketType, event: int) -> bool:
         poll = select.poll()
-        poll.register(sock.fileno(), select.POLLRDHUP)
+        poll.register(sock.fileno(), event)
         return bool(poll.poll(0))
 
     def _count(sock: SocketType, request: int) -> int:
@@ -32,3 +38,5 @@ else:  # pragma: no cover
 
     def has_hung_up(sock: SocketType) -> bool:
         return False
+
+    is_full = has_hung_up

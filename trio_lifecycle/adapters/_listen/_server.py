@@ -69,7 +69,6 @@ class Server:
         self._all_gone = trio.lowlevel.ParkingLot()
         self._accepting = token.scope()
         self._retires = False
-        self._reserve_starts = inf if for_probes else reserve_starts()
         self._crowded = False
 
     @staticmethod
@@ -177,7 +176,7 @@ class Server:
                     return False
                 await self._make_room(error.strerror or "an error")
             else:
-                self._crowded = client.fileno() + 1 >= self._reserve_starts
+                self._crowded = not self.for_probes and client.fileno() + 1 >= reserve_starts()
                 self._admit(lease, client)
                 return True
 
