@@ -119,15 +119,16 @@ def demo(session):
 
 @nox.session(default=False)
 def soak(session):
-    """Run 100,000 random programs, and a million restarts."""
+    """Run 100,000 random programs, 10,000 crowds of random clients, and a million restarts."""
     install(session, "test")
-    sizes = {"MODEL_CASES": "100000", "RESTARTS": "1000000"}
+    sizes = {"MODEL_CASES": "100000", "CLIENT_CASES": "10000", "RESTARTS": "1000000"}
     memory = "tests/test_restarts.py::test_restarts_leave_memory_flat"
-    session.run("pytest", "-qs", memory, "tests/model", *session.posargs, env=sizes)
+    clients = "tests/adapters/test_random_clients.py"
+    session.run("pytest", "-qs", memory, "tests/model", clients, *session.posargs, env=sizes)
 
 
 @nox.session(default=False)
 def benchmarks(session):
-    """Measure us against hand-written Trio and other supervisors."""
+    """Measure us against hand-written Trio and others. Arguments: the topics; by default, all."""
     install(session, "benchmarks")
-    session.run("python", "-m", "tests.benchmarks")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
