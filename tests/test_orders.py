@@ -1,5 +1,6 @@
 """The orders example, as a real process under real load."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -12,13 +13,14 @@ import yaml
 from docs.examples.demo import Orders, demonstrate, load, wait_until
 
 EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
+UNITS = ["orders.service", "orders.socket"]
 
 
 def test_sigterm_under_load_loses_no_order(capsys):
     assert demonstrate(stall=False)
     out = capsys.readouterr().out
     assert "Terminated, clean" in out
-    assert "missing 0\nexit status 0" in out
+    assert "missing 0, unacknowledged 0\nexit status 0" in out
 
 
 def test_a_stalled_worker_is_named_and_the_process_still_ends(tmp_path):
@@ -50,12 +52,26 @@ def test_a_crashed_worker_comes_back_and_empties_the_queue(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-def test_the_systemd_unit_is_valid_and_outlasts_the_budget(tmp_path):
+@pytest.mark.parametrize("name", UNITS)
+def test_the_systemd_units_are_valid(name, tmp_path):
+    for unit in UNITS:
+        text = (EXAMPLES / unit).read_text()
+        (tmp_path / unit).write_text(text.replace("/opt/orders/.venv/bin/python", sys.executable))
+    command = ["systemd-analyze", "verify", tmp_path / name]
+    verify = subprocess.run(command, capture_output=True, text=True, timeout=50)
+    assert (verify.returncode, name in verify.stderr) == (0, False), verify.stderr
+
+
+def test_the_socket_unit_listens_where_the_example_binds():
+    program = (EXAMPLES / "orders.py").read_text()
+    host, port = (
+        re.search(rf"get\(.{name}., \"?([\d.]+)", program)[1] for name in ("HOST", "PORT")
+    )
+    assert f"\nListenStream={host}:{port}\n" in (EXAMPLES / "orders.socket").read_text()
+
+
+def test_the_service_unit_outlasts_the_budget():
     text = (EXAMPLES / "orders.service").read_text()
-    unit = tmp_path / "orders.service"
-    unit.write_text(text.replace("/opt/orders/.venv/bin/python", sys.executable))
-    verify = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    assert (verify.returncode, "orders.service" in verify.stderr) == (0, False), verify.stderr
     settings = dict(
         line.removeprefix("Environment=").split("=", 1) for line in text.splitlines() if "=" in line
     )

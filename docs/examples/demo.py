@@ -1,4 +1,4 @@
-"""Start orders.py, load it with 20 clients, send SIGTERM mid-load, and count the orders."""
+"""Start orders.py, load it over HTTP/1 and HTTP/2, send SIGTERM mid-load, and count the orders."""
 
 import argparse
 import http.client
@@ -12,9 +12,22 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+import httpx
+import trio
+
 CLIENTS = 20
+ORDER = b'{"item": "tea"}'
+UPGRADE = b"GET / HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\nupgrade: "
+BROKEN = [
+    b"",
+    b"POST /orders HTTP/1.1\r\nhost",
+    b"\x00\xff is not HTTP\r\n\r\n",
+    UPGRADE + b"h2c\r\nhttp2-settings: abc\r\n\r\n",
+    UPGRADE + b"websocket\r\nsec-websocket-version: 13\r\nsec-websocket-key: a\r\n\r\nearly",
+]
 
 
 def free_ports(count):
@@ -63,9 +76,12 @@ class Orders:
             self.process = subprocess.Popen(command, env=self.env, stderr=log)
         wait_until(self.is_ready, "the service to be ready")
 
-    def is_ready(self):
+    def check_alive(self):
         if self.process.poll() is not None:
             raise RuntimeError(f"the service has exited:\n{self.log.read_text()}")
+
+    def is_ready(self):
+        self.check_alive()
         with suppress(OSError), connect(self.probe_port) as connection:
             connection.request("GET", "/readyz")
             return connection.getresponse().status == 200
@@ -84,15 +100,29 @@ class Orders:
 
 
 @contextmanager
+def in_threads(done, *clients):
+    """Run each client in a thread. When the block ends, set `done` and wait for them."""
+    threads = [threading.Thread(target=client) for client in clients]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+
+
+@contextmanager
 def load(port, clients=CLIENTS):
-    """Post orders until the block ends. Yield the lists of ids acknowledged, and of failures."""
+    """Post orders over HTTP/1 until the block ends. Yield the ids acknowledged, and failures."""
     acknowledged, failures, done = [], [], threading.Event()
 
     def client(keep_alive):
         with connect(port) as connection:
             while not done.is_set():
                 try:
-                    connection.request("POST", "/orders", b'{"item": "tea"}')
+                    connection.request("POST", "/orders", ORDER)
                     response = connection.getresponse()
                     body = response.read()
                     if response.status != 202:
@@ -105,34 +135,90 @@ def load(port, clients=CLIENTS):
                 if not keep_alive:
                     connection.close()
 
-    threads = [threading.Thread(target=client, args=[i % 2]) for i in range(clients)]
-    for thread in threads:
-        thread.start()
-    try:
+    with in_threads(done, *(partial(client, i % 2) for i in range(clients))):
         yield acknowledged, failures
-    finally:
-        done.set()
-        for thread in threads:
-            thread.join()
+
+
+def http2_options(port):
+    url = f"http://127.0.0.1:{port}"
+    return {"base_url": url, "http1": False, "http2": True, "timeout": 20, "trust_env": False}
+
+
+@contextmanager
+def http2_load(port, connections=2, streams=5):
+    """Post orders over HTTP/2 until the block ends. Yield the ids acknowledged."""
+    acknowledged, done = [], threading.Event()
+
+    async def post(client):
+        while not done.is_set():
+            try:
+                response = await client.post("/orders", content=ORDER)
+                acknowledged.append(response.raise_for_status().json()["id"])
+            except httpx.HTTPError:
+                await trio.sleep(0.02)
+
+    async def connection():
+        async with (
+            httpx.AsyncClient(**http2_options(port)) as client,
+            trio.open_nursery() as nursery,
+        ):
+            for _ in range(streams):
+                nursery.start_soon(post, client)
+
+    with in_threads(done, *[partial(trio.run, connection)] * connections):
+        yield acknowledged
+
+
+def broken_clients(port):
+    """Misbehave until the block ends, without ever placing an order."""
+    done = threading.Event()
+
+    def send_and_fall_silent(data):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), 20) as sock:
+            sock.sendall(data)
+            done.wait()
+
+    def upload_to_nowhere():
+        with httpx.Client(**http2_options(port)) as client:
+            while not done.wait(0.1):
+                with suppress(httpx.HTTPError):
+                    client.post("/nowhere", content=bytes(300_000))
+
+    silent = [partial(send_and_fall_silent, data) for data in BROKEN]
+    return in_threads(done, upload_to_nowhere, *silent)
 
 
 def demonstrate(stall):
     """Return whether the service did what it should."""
     with tempfile.TemporaryDirectory() as folder, Orders(folder) as service:
         service.start()
-        with load(service.port) as (acknowledged, _), service.open_db() as db:
-            wait_until(lambda: len(acknowledged) >= 500, "500 orders")
+        with (
+            broken_clients(service.port),
+            load(service.port) as (http1, _),
+            http2_load(service.port) as http2,
+            service.open_db() as db,
+        ):
+
+            def is_loaded():
+                service.check_alive()
+                return len(http1) >= 400 and len(http2) >= 100
+
+            wait_until(is_loaded, "500 orders")
             if stall:
                 db.execute("BEGIN EXCLUSIVE")  # the worker's thread now waits for this lock
             began = time.monotonic()
             status = service.terminate()
             took = time.monotonic() - began
         stored, log = service.stored(), service.log.read_text()
-    missing = set(acknowledged) - stored
+    acknowledged = {*http1, *http2}
+    missing, unacknowledged = acknowledged - stored, stored - acknowledged
     print(log)
-    print(f"acknowledged {len(acknowledged)}, stored {len(stored)}, missing {len(missing)}")
+    print(f"acknowledged {len(acknowledged)}: {len(http1)} on HTTP/1, {len(http2)} on HTTP/2")
+    print(f"stored {len(stored)}, missing {len(missing)}, unacknowledged {len(unacknowledged)}")
     print(f"exit status {status}, {took:.2f}s after SIGTERM\n")
-    return status == 1 if stall else status == 0 and not missing
+    if stall:
+        return status == 1
+    return status == 0 and stored == acknowledged and "Terminated, clean" in log
 
 
 if __name__ == "__main__":
