@@ -30,6 +30,7 @@ class HttpConnection:
         self._tasks = Tasks(site)
         self._session: Session | None = None
         self._write_lock = trio.StrictFIFOLock()
+        self._unwritten: list[bytes] = []
         self._talking = trio.CancelScope()
         self._waiting = trio.CancelScope()  # around each wait for the client
         self._opened_at = self._heard_at = trio.current_time()
@@ -73,11 +74,15 @@ class HttpConnection:
     # What the session asks
 
     async def write(self, data: bytes) -> None:
+        self._unwritten.append(data)
         # A write that is cancelled half way would corrupt the stream. `hang_up` can end it.
         with trio.CancelScope(shield=True):
             async with self._write_lock:
+                # Whoever gets the lock also writes for those who wait behind it.
+                pieces, self._unwritten = self._unwritten, []
                 try:
-                    await self._stream.send_all(data)
+                    if pieces:
+                        await self._stream.send_all(b"".join(pieces))
                 except _GONE:
                     self.close()
 

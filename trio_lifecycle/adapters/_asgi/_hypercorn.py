@@ -195,6 +195,8 @@ class _Http2(H2Protocol):
         self._reader = trio.lowlevel.current_task()
         self._last_admitted = 0
         self._confirmed = -1  # the client has read the answers up to this stream
+        self._holds_output = False
+        self._pongs = 0  # since the last stream was admitted
         self._held: set[int] = set()  # will not run, and have not been told so
         self._abandoned: set[Exchange] = set()  # reset by the client while the app still runs
         self._owed: dict[int, int] = {}  # flow-control credit that waits for the app to read
@@ -261,7 +263,14 @@ class _Http2(H2Protocol):
                 self._abandoned.add(exchange)
             await self._reset(event.stream_id, ErrorCodes.CANCEL)
         elif isinstance(event, h2.events.PingAckReceived):
-            self._confirmed = int.from_bytes(event.ping_data)
+            if int.from_bytes(event.ping_data) == self._last_admitted:
+                # In httpx, an answered stream can wait for the read lock behind each held one,
+                # and every frame that we send lets only one of those go.
+                self._pongs += 1
+                if self._pongs > len(self._held):
+                    self._confirmed = self._last_admitted
+                else:
+                    await self.confirm_delivery()
         else:
             await super()._handle_events([event])
 
@@ -274,7 +283,7 @@ class _Http2(H2Protocol):
         elif self._abandoned and len(self._abandoned) >= self.config.h2_max_concurrent_streams:
             await self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
         else:
-            self._last_admitted = stream_id
+            self._last_admitted, self._pongs = stream_id, 0
             await self._create_stream(event)
             if self.keep_alive_requests >= self.config.keep_alive_max_requests:
                 self._transport.leave()
@@ -329,7 +338,13 @@ class _Http2(H2Protocol):
             self._transport.close()  # without this task, the client would wait for good
 
     async def _send_data(self, stream_id: int) -> None:
-        await super()._send_data(stream_id)
+        # One write serves for a response's last data and its end. Nothing in here yields.
+        self._holds_output = True
+        try:
+            await super()._send_data(stream_id)
+        finally:
+            self._holds_output = False
+        await self._flush()
         if (sent_some := self._sent_some.pop(stream_id, None)) is not None:
             sent_some.set()
         if not self.stream_buffers:
@@ -337,7 +352,7 @@ class _Http2(H2Protocol):
 
     async def _flush(self) -> None:
         # Output is discarded at the close, after which a response would look whole, but be cut.
-        if not self.closed:
+        if not (self.closed or self._holds_output):
             await super()._flush()
 
     async def _close_stream(self, stream_id: int) -> None:

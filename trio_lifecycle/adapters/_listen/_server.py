@@ -22,6 +22,8 @@ from ._sources import Lease
 # How long a silent client gets to speak, once the server is draining.
 _LINGER = 0.5
 _ACCEPTS_AT_ONCE = 16
+_DRAINS_AT_ONCE = 32
+_TIME_FOR_A_BATCH = 0.003
 _RETRY_AFTER = 0.02
 # When descriptors run out, connections that have been idle for this long make room.
 _EVICT_AFTER = 1.0
@@ -135,8 +137,16 @@ class Server:
         self.deadline = now + left - time_to_keep(left)
         self._nursery.cancel_scope.deadline = self.deadline
         self.draining.set()
-        for connection in self._connections:
-            connection.drain()
+        self._nursery.start_soon(self._tell_connections, list(self._connections), name="draining")
+
+    async def _tell_connections(self, connections: list[Connection]) -> None:
+        # In batches, since thousands that end at one moment keep the garbage collector busy.
+        starts = range(0, len(connections), _DRAINS_AT_ONCE)
+        for start in starts:
+            if start:
+                await trio.sleep(min(_TIME_FOR_A_BATCH, self.linger / len(starts)))
+            for connection in connections[start : start + _DRAINS_AT_ONCE]:
+                connection.drain()
 
     async def _see_clients_off(self, leases: list[Lease]) -> None:
         # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
