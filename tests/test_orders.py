@@ -16,6 +16,8 @@ EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 UNITS = ["orders.service", "orders.socket"]
 
 
+# httpx leaves a request's body unclosed when the server has gone before it could be sent.
+@pytest.mark.filterwarnings("ignore:Async generator 'httpx:ResourceWarning")
 def test_sigterm_under_load_loses_no_order(capsys):
     assert demonstrate(stall=False)
     out = capsys.readouterr().out

@@ -6,6 +6,7 @@ import pkgutil
 from pathlib import Path
 
 import h2.connection
+import h2.stream
 import pytest
 from hypercorn import Config
 from hypercorn.trio.worker_context import WorkerContext
@@ -84,6 +85,8 @@ def test_the_rest():
     assert pkgutil.resolve_name("hypercorn.protocol.h2:BUFFER_HIGH_WATER") > 0
     assert {"single_task_class", "terminated"} <= set(dir(WorkerContext(None)))
     assert h2.connection.H2Connection().decoder.max_header_list_size
+    assert h2.connection.H2Connection._begin_new_stream
+    assert h2.stream.H2Stream._track_content_length
     assert Config()._log is None
 
 

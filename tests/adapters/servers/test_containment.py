@@ -317,9 +317,9 @@ async def watch(bound, stop_token):
     first = bound[0]
     resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
     say(first.rsplit(":")[-1] if isinstance(first, str) else first.socket.getsockname()[1])
-    while len(os.listdir("/dev/fd")) < 28:
-        await trio.sleep(0.01)
     with contextlib.suppress(OSError):
+        while len(os.listdir("/dev/fd")) < 28:
+            await trio.sleep(0.01)
         while True:
             os.dup(0)  # the program itself uses up what the server has left for it
     say("none left")

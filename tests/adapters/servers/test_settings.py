@@ -199,6 +199,23 @@ async def test_resetting_streams_does_not_get_round_their_limit(wire):
 
 
 @only("h2")
+@pytest.mark.parametrize("body", [b"short", b"far too long"])
+async def test_a_body_of_the_wrong_length_never_passes_for_whole(wire, body):
+    async def last_word(scope, receive, send):
+        while (message := await receive()).get("more_body"):
+            pass
+        await respond(send, message["type"].encode())
+
+    async with serving(last_word, config=wire.config()) as (_, urls):
+        async with wire.connect(urls[0]) as connection:
+            wrong = await connection.start(length=8)
+            await connection.upload(wrong, body)
+            await connection.finish(wrong)
+            right = await connection.ask(body=body)
+    assert (wrong.body, right.body) == (b"http.disconnect", b"http.request")
+
+
+@only("h2")
 async def test_a_client_that_grants_no_credit_slows_the_handler_down(wire):
     sent = []
 

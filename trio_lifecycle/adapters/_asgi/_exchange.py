@@ -163,16 +163,28 @@ class Request(Exchange):
     _is_streaming = False  # an event stream has begun, and not ended
     _was_ended = False  # by us
     _heard_the_end = False
+    _received = 0
     #: How many bytes of the body are waiting for the app.
     unread = 0
 
     def _queue(self, message: Message) -> None:
         self._is_whole = not message["more_body"]
+        self._received += len(message["body"])
+        if not self._is_http1 and self._contradicts_its_length():
+            self.disconnect()
+            return
         self.unread += len(message["body"])
         # HTTP/2 limits bytes and not frames, so tiny frames must not cost a message each.
         if self.is_full and len(self._inbox[-1]["body"]) < 4096:
             message["body"] = self._inbox.pop()["body"] + message["body"]
         self._inbox.append(message)
+
+    def _contradicts_its_length(self) -> bool:
+        for name, value in self._scope["headers"]:
+            if name == b"content-length":
+                left = int(value) - self._received
+                return left < 0 or (left > 0 and self._is_whole)
+        return False
 
     async def receive(self) -> Message:
         message = await super().receive()

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import h2.events
 import h11
 import trio
+from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
@@ -185,6 +186,18 @@ class _Http1(H11Protocol):
                 raise
 
 
+class _TolerantConnection(H2Connection):
+    """Leaves the check of a body's length to `Request`, since h2 would end every stream for it.
+
+    curl ends an upload early as soon as it sees an error status.
+    """
+
+    def _begin_new_stream(self, stream_id: int, allowed_ids: Any) -> Any:
+        stream = super()._begin_new_stream(stream_id, allowed_ids)
+        vars(stream)["_track_content_length"] = lambda *args, **keywords: None
+        return stream
+
+
 class _Http2(H2Protocol):
     """Hypercorn's HTTP/2, with each stream kept from harming the others."""
 
@@ -201,6 +214,7 @@ class _Http2(H2Protocol):
         self._abandoned: set[Exchange] = set()  # reset by the client while the app still runs
         self._owed: dict[int, int] = {}  # flow-control credit that waits for the app to read
         self._sent_some: dict[int, trio.Event] = {}
+        self.connection.__class__ = _TolerantConnection
         # Hypercorn announces this limit, but never applies it.
         self.connection.decoder.max_header_list_size = self.config.h2_max_header_list_size
 
