@@ -286,7 +286,14 @@ class _Http2(H2Protocol):
                 else:
                     await self.confirm_delivery()
         else:
+            if isinstance(event, h2.events.StreamEnded) and self._is_answered(event.stream_id):
+                # curl 7 does not see that its own last frame closed the stream until more arrives.
+                self.connection.ping(b"\xff" * 8)
             await super()._handle_events([event])
+
+    def _is_answered(self, stream_id: int) -> bool:
+        output = self.stream_buffers.get(stream_id)
+        return stream_id not in self._held and (output is None or output.complete)
 
     async def _on_request(self, event: h2.events.RequestReceived) -> None:
         stream_id = event.stream_id
