@@ -2,11 +2,12 @@
 
 from ._backoff import Backoff
 from ._check import Check, CheckResult, Degraded, Health
-from ._controller import Controller, current_controller, lifecycle
+from ._controller import Controller, current_controller
 from ._periodic import periodic
+from ._program._lifecycle import lifecycle
+from ._program._run import run
 from ._report import Event, Failure, Interrupted, Report, ServiceStatistics, Statistics
 from ._restart import Restart
-from ._run import run
 from ._service import Service, job, resource
 from ._states import CheckStatus, Ending, ServiceState, State, Trigger
 from ._timers import Timers

@@ -28,22 +28,22 @@ class Body:
         """Tell whether we had cancelled it."""
         self.task = None
         cancelled = self._scope.cancel_called
-        self._update()
+        self.update()
         self._scope.__exit__(None, None, None)
         return cancelled
 
     def take_turn(self) -> None:
         self._turn_has_come = True
-        self._update()
+        self.update()
 
     def set_deadline(self, deadline: float) -> None:
         self._deadline = deadline
-        self._update()
+        self.update()
 
     def note_stop_call(self) -> None:
+        """This is safe in a signal handler, and takes effect at the next `update`."""
         if current_task() is self.task and not self._cancelled_at_turn:
             self._excused = True
-            self._update()
 
     @contextmanager
     @enable_ki_protection
@@ -53,15 +53,15 @@ class Body:
             yield
             return
         self._waiting = True
-        self._update()
+        self.update()
         try:
             yield
             self._excused, self._deadline = True, inf  # it has seen the end: nothing left to do
         finally:
             self._waiting = False
-            self._update()
+            self.update()
 
-    def _update(self) -> None:
+    def update(self) -> None:
         if self._turn_has_come:
             self._excused |= self._waiting
             if self.task is None or self._excused:

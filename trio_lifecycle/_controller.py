@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, TypeVar, cast
 
 import trio
 from trio.lowlevel import currently_ki_protected, enable_ki_protection
 
-from . import _arguments, _health, _signals
+from . import _arguments, _health
 from ._attempt import OWNER
 from ._body import Body
-from ._budget import RESERVE, Budget
+from ._budget import Budget
 from ._check import Check, Health
 from ._conductor import Conductor
 from ._crew import Crew
 from ._diagram import diagram
 from ._errors import split_cancelled
 from ._ledger import BODY
+from ._remote import Remote, SignalHandler, in_signal_handler
 from ._report import Event, Failure, Interrupted, Report, Statistics
 from ._service import Service
 from ._stacks import is_inside
@@ -27,35 +26,6 @@ from ._states import State, Trigger
 from ._token import Shutdown, StopToken
 
 T = TypeVar("T")
-
-
-def lifecycle(
-    *services: Service[Any],
-    shutdown_timeout: float = 8.0,
-    drain_delay: float = 0.0,
-    signals: bool | Iterable[int] = False,
-    checks: Iterable[Check] = (),
-) -> Controller:
-    """Make a controller for these services. Nothing runs until it is entered or run.
-
-    Args:
-        services: What to run. By default they start in this order, and stop in reverse.
-        shutdown_timeout: The budget: seconds from the trigger to ``STOPPED``.
-        drain_delay: How long everything keeps serving after readiness turns false.
-            It is part of the budget, and may be four fifths of it at most.
-        signals: ``True`` to shut down on SIGINT and SIGTERM, or a collection of signals.
-        checks: Health checks that belong to no one service.
-    """
-    _arguments.seconds("shutdown_timeout", shutdown_timeout, zero=False)
-    _arguments.seconds("drain_delay", drain_delay, forever=False)
-    if drain_delay > shutdown_timeout * (1 - RESERVE) * (1 + 1e-9):  # 2.4 and 3 must pass
-        raise ValueError(
-            f"drain_delay ({drain_delay:g}) may be four fifths of shutdown_timeout "
-            f"({shutdown_timeout:g}) at most, since it is part of that budget: "
-            f"raise shutdown_timeout to {drain_delay / (1 - RESERVE):g} or more"
-        )
-    checks = _arguments.several("checks", checks, Check)
-    return Controller(services, checks, shutdown_timeout, drain_delay, _signals.chosen(signals))
 
 
 def current_controller() -> Controller:
@@ -83,17 +53,14 @@ class Controller:
         _checks: tuple[Check, ...],
         _timeout: float,
         _drain_delay: float,
-        _signal_numbers: _signals.Signals,
+        _signals: SignalHandler,
         /,
     ) -> None:
         self._crew = Crew(self, _services, _checks, _timeout, self._on_deadline)
         self._body = Body()
-        self._signals = _signals.SignalHandler(_signal_numbers, self._on_signal)
+        self._signals = _signals
         self._conductor = Conductor(self._crew, self._body, _drain_delay, self._signals.restore)
-        self._trio: trio.lowlevel.TrioToken | None = None
-        self._early_stop: Shutdown | None = None
-        # Told how long the budget has left, without the loop's help: it may be blocked.
-        self._watchdog: Callable[[float], None] = lambda seconds: None
+        self._remote = Remote(self._crew)
 
     def __repr__(self) -> str:
         return f"<Controller of {len(self._crew.supervisors)} services, {self.state.value}>"
@@ -139,28 +106,22 @@ class Controller:
             return interrupted.report
 
     def stop(self, reason: str = "") -> None:
-        """Trigger the shutdown. It never blocks, and is safe from any thread at any time."""
-        # Under protection we may be a signal or log handler that has cut into our own bookkeeping.
-        self._stop(Shutdown(Trigger.STOP, str(reason)), now=not currently_ki_protected())
+        """Trigger the shutdown.
+
+        It never blocks, and is safe at any time, from any thread and from a signal handler.
+        """
+        # Under protection we may be a log handler that has cut into our own bookkeeping.
+        cuts_in = currently_ki_protected() or in_signal_handler()
+        self._stop(Shutdown(Trigger.STOP, str(reason)), cuts_in=cuts_in)
 
     @enable_ki_protection
-    def _stop(self, cause: Shutdown, *, now: bool) -> None:
-        # Written before `_trio` is read; `_start` does the reverse, so one sees the other.
-        self._early_stop = self._early_stop or cause
-        if self._trio is None:
-            return
-        if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._trio:
+    def _stop(self, cause: Shutdown, *, cuts_in: bool) -> None:
+        if self._remote.is_on_the_loop():
             self._body.note_stop_call()
-            if now:
+            if not cuts_in:
+                self._body.update()
                 self._crew.trigger(cause)
-        if self._crew.cause is None:
-            self._trigger_soon(self._trio, cause)
-
-    def _trigger_soon(self, token: trio.lowlevel.TrioToken, cause: Shutdown) -> None:
-        self._watchdog(self._crew.timeout)
-        self._crew.pending = self._crew.pending or (cause, self._crew.now())
-        with suppress(trio.RunFinishedError):
-            token.run_sync_soon(self._crew.trigger, cause)
+        self._remote.stop_soon(cause)
 
     @enable_ki_protection
     async def wait(self) -> Report:
@@ -256,10 +217,8 @@ class Controller:
             )
         self._signals.check()
         crew.enter()
-        self._trio = trio.lowlevel.current_trio_token()
-        self._signals.install()
-        if self._early_stop is not None:
-            crew.trigger(self._early_stop)
+        self._remote.connect()
+        self._signals.install(self._remote)
         self._nursery_manager = trio.open_nursery()
         nursery = await self._nursery_manager.__aenter__()
         nursery.start_soon(self._conductor.conduct, nursery, name="trio_lifecycle conductor")
@@ -315,12 +274,5 @@ class Controller:
             )
 
     def _on_deadline(self, budget: Budget) -> None:
-        self._watchdog(budget.deadline - self._crew.now())
+        self._remote.on_deadline(budget.deadline - self._crew.now())
         self._conductor.follow(budget)
-
-    def _on_signal(self, name: str, is_second: bool) -> None:
-        assert self._trio is not None
-        self._trigger_soon(self._trio, Shutdown(Trigger.SIGNAL, name))
-        if is_second:
-            self._watchdog(0)
-            self._trio.run_sync_soon(self._crew.force, f"a second signal ({name}) ended the budget")

@@ -5,10 +5,11 @@ While it lives, it would hold a port open, a lock taken, or a pipe short of its 
 """
 
 import os
+import socket
 import threading
 from contextlib import AbstractContextManager
 
-_private: set[int] = set()
+_private: set[int | socket.socket] = set()
 _forking = threading.RLock()
 
 
@@ -17,11 +18,11 @@ def no_fork() -> AbstractContextManager[object]:
     return _forking
 
 
-def keep_from_children(fd: int) -> None:
+def keep_from_children(fd: int | socket.socket) -> None:
     _private.add(fd)
 
 
-def release(fd: int) -> None:
+def release(fd: int | socket.socket) -> None:
     """Call this just before closing a descriptor that was kept from children."""
     _private.discard(fd)
 
@@ -34,7 +35,9 @@ def _in_child() -> None:
     # Replaced and not closed, since the objects that own these numbers may yet close them.
     null = os.open(os.devnull, os.O_RDWR)
     while _private:
-        os.dup2(null, _private.pop(), inheritable=False)
+        each = _private.pop()
+        if (fd := each if isinstance(each, int) else each.fileno()) != -1:
+            os.dup2(null, fd, inheritable=False)
     os.close(null)
 
 

@@ -28,6 +28,7 @@ from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.statsd import StatsdLogger
 from hypercorn.trio.worker_context import WorkerContext
 
+from ..._log import logger as our_logger
 from ._exchange import Exchange, Request
 from ._tasks import Tasks
 
@@ -494,7 +495,10 @@ def logging_for(config: Config) -> Iterator[None]:
     """Set up Hypercorn's loggers, and afterwards close the socket that statsd needs."""
     config.set_statsd_logger_class(StatsdLogger)
     is_ours = config._log is None
+    # A `logconfig_dict` disables every logger that it does not name, which nobody means for ours.
+    was_disabled = our_logger.disabled
     logger = config.log
+    our_logger.disabled = was_disabled
     try:
         yield
     finally:

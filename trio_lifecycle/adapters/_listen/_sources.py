@@ -11,6 +11,7 @@ from functools import partial
 
 import trio
 
+from ... import _forks
 from ._activation import activated_for
 from ._address import Address, naming
 
@@ -27,7 +28,11 @@ class Lease:
     give_back: Callable[[], object] | None = None
     inherited_from: int | None = None
 
+    def __post_init__(self) -> None:
+        _forks.keep_from_children(self.socket)
+
     def close(self) -> None:
+        _forks.release(self.socket)
         give_back, self.give_back = self.give_back, None
         if give_back is not None:
             with suppress(OSError):

@@ -1,0 +1,121 @@
+"""Running a lifecycle as the whole program."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NoReturn
+
+import trio
+
+from .._check import Check
+from .._controller import Controller
+from .._errors import leaves
+from .._remote import Remote
+from .._service import Service
+from . import _culprits, _output
+from ._exit_hook import before_threads_are_joined
+from ._lifecycle import lifecycle
+from ._signals import Signals
+from ._watchdog import Watchdog
+
+
+def run(
+    *services: Service[Any],
+    shutdown_timeout: float = 8.0,
+    drain_delay: float = 0.0,
+    signals: bool | Iterable[int] = True,
+    checks: Iterable[Check] = (),
+) -> NoReturn:
+    """Run these services as the whole program, then raise :exc:`SystemExit`.
+
+    It takes the arguments of :func:`lifecycle`, with signals on. It logs to stderr unless
+    logging is set up already. The exit status is a :exc:`SystemExit`'s own code, else 0 if
+    the report is clean, else 1.
+
+    The process is gone within ``shutdown_timeout`` + 1 s of the trigger, even with abandoned
+    work, a blocked loop or a stuck thread. Such a hard exit prints the stacks at fault, runs
+    no clean-up, and has status 1. It never comes from a thread or an interactive prompt.
+    """
+    if trio.lowlevel.in_trio_run():
+        raise RuntimeError("Trio is running already: write `await lifecycle(...).run()` instead")
+    handler = Signals(signals, time.monotonic)
+    app = lifecycle(
+        *services, shutdown_timeout=shutdown_timeout, drain_delay=drain_delay, checks=checks
+    )
+    handler.check()
+    ownership = _Ownership(app._remote, handler)
+    try:
+        ownership.take()
+        with _output.log_lines():
+            status = trio.run(_main, app)
+    finally:
+        ownership.hand_back()
+    sys.exit(status)
+
+
+async def _main(app: Controller) -> str | int | None:
+    # All reporting is done here, since trio.run waits for abandoned work before it returns.
+    raised = None
+    try:
+        await app.run()
+    except BaseException as error:
+        raised = error
+    report = app.report
+    assert report is not None, raised
+    _output.give_account(report)
+    found = list(leaves(raised)) if raised is not None else []
+    for leaf in found:
+        # One service's sys.exit(0) must not hide another's error.
+        if isinstance(leaf, SystemExit) and (leaf.code or len(found) == 1):
+            return leaf.code
+    return 0 if report.clean else 1
+
+
+class _Ownership:
+    """Holds the process while `run` runs, and again while the interpreter exits.
+
+    In between it belongs to the caller, who may catch our SystemExit and carry on.
+    """
+
+    def __init__(self, remote: Remote, handler: Signals) -> None:
+        self._remote = remote
+        self._handler = handler
+        self._watchdog = Watchdog(partial(_culprits.describe, remote))
+        self._pid = os.getpid()
+        is_interactive = hasattr(sys, "ps1") or sys.flags.inspect or sys.flags.interactive
+        self._is_ours = threading.current_thread() is threading.main_thread() and not is_interactive
+
+    def take(self) -> None:
+        if self._is_ours:
+            self._watchdog.start()
+            self._remote.on_request = self._on_request
+            self._remote.on_deadline = self._on_deadline
+        self._handler.install(self._remote)
+
+    def hand_back(self) -> None:
+        if self._is_ours:
+            self._watchdog.stand_down()
+            _output.restore_streams()
+            before_threads_are_joined(self._take_again)
+        self._handler.retire()
+
+    def _take_again(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        _output.forgive_lost_readers()
+        if not self._watchdog.is_late:
+            self._handler.install(self._remote)
+            self._watchdog.resume()
+        atexit.register(self._handler.ignore)
+
+    def _on_request(self, seconds_left: float) -> None:
+        _output.forgive_lost_readers()
+        self._watchdog.expect_within(seconds_left)
+
+    def _on_deadline(self, seconds_left: float) -> None:
+        self._on_request(seconds_left)
+        self._watchdog.set_backstop()
