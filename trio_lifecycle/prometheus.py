@@ -30,20 +30,13 @@ class LifecycleCollector(Collector):
         self._controller = controller
         self._prefix = prefix
 
+    def describe(self) -> Iterator[Metric]:
+        """Name the metrics, so that a registry can filter them and refuse duplicates."""
+        yield from self._families()
+
     def collect(self) -> Iterator[Metric]:
         now = self._controller.statistics()
-
-        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"{self._prefix}_{name}", text, labels=labels)
-
-        state = gauge("state", "1 for the lifecycle's state.", "state")
-        states = gauge("service_state", "1 for each service's state.", "service", "state")
-        checks = gauge("check_status", "1 for each check's latest status.", "check", "status")
-        starts = gauge("service_start_seconds", "How long its latest start took.", "service")
-        stops = gauge("service_stop_seconds", "How long its latest stop took.", "service")
-        restarts = CounterMetricFamily(
-            f"{self._prefix}_service_restarts", "Times it was launched again.", labels=["service"]
-        )
+        state, states, restarts, checks, starts, stops = families = self._families()
         for phase in State:
             state.add_metric([phase.value], float(now.state is phase))
         for name, service in now.services.items():
@@ -57,4 +50,18 @@ class LifecycleCollector(Collector):
         for name, result in now.checks.items():
             for status in CheckStatus:
                 checks.add_metric([name, status.value], float(result.status is status))
-        yield from (state, states, restarts, checks, starts, stops)
+        yield from families
+
+    def _families(self) -> list[GaugeMetricFamily | CounterMetricFamily]:
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"{self._prefix}_{name}", text, labels=labels)
+
+        restarts = f"{self._prefix}_service_restarts"
+        return [
+            gauge("state", "1 for the lifecycle's state.", "state"),
+            gauge("service_state", "1 for each service's state.", "service", "state"),
+            CounterMetricFamily(restarts, "Times it was launched again.", labels=["service"]),
+            gauge("check_status", "1 for each check's latest status.", "check", "status"),
+            gauge("service_start_seconds", "How long its latest start took.", "service"),
+            gauge("service_stop_seconds", "How long its latest stop took.", "service"),
+        ]
