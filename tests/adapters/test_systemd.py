@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import os
 import socket
 import uuid
@@ -10,6 +11,7 @@ import trio_lifecycle as tl
 from trio_lifecycle.adapters import systemd
 from trio_lifecycle.testing import fake, sweep
 
+from ..children import run
 from ..helpers import all_tasks, run_for, steady
 
 
@@ -19,8 +21,26 @@ class Manager(trio.abc.Instrument):
     def __init__(self, sock):
         self.sock = sock
         self.heard = []
+        self.busy_until = 0
+
+    def fill(self, seconds):
+        """Leave the socket full, and read nothing, for this long."""
+        self.busy_until = trio.current_time() + seconds
+        sent = True
+        while sent:  # a sender's own buffer may fill up first
+            sent = False
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as other:
+                other.setblocking(False)
+                with contextlib.suppress(BlockingIOError):
+                    while True:
+                        sent = other.sendto(b"OTHER=1", self.sock.getsockname())
+
+    def before_task_step(self, task):
+        self.after_task_step(task)
 
     def after_task_step(self, task):
+        if trio.current_time() < self.busy_until:
+            return
         with contextlib.suppress(BlockingIOError):
             while True:
                 lines = self.sock.recv(4096).decode().split("\n")
@@ -61,7 +81,92 @@ async def test_stopping_comes_at_once_and_pings_go_on_to_the_end(
 async def test_pings_pause_while_liveness_fails(manager, autojump_clock):
     check = tl.Check(lambda: not 3 < trio.current_time() < 7, liveness=True)
     await run_for(9, tl.lifecycle(systemd(), checks=[check], shutdown_timeout=float("inf")))
-    assert manager.times("WATCHDOG=1") == [0, 2, 8]
+    assert manager.times("WATCHDOG=1") == pytest.approx([0, 2, 7], abs=0.21)
+
+
+@pytest.mark.parametrize("trouble", ["liveness", "socket"])
+async def test_a_missed_ping_is_made_up_in_time(manager, autojump_clock, trouble):
+    def alive():
+        return trouble != "liveness" or not 1.9 < trio.current_time() < 2.3
+
+    async with tl.lifecycle(systemd(), checks=[tl.Check(alive, liveness=True)]):
+        await trio.sleep(1.9)
+        manager.fill(0.4 if trouble == "socket" else 0)
+        await trio.sleep(3)
+    assert manager.times("WATCHDOG=1") == pytest.approx([0, 2.4, 4.4])
+
+
+async def test_ready_waits_for_room_and_then_nothing_spins(manager, autojump_clock, monkeypatch):
+    monkeypatch.delenv("WATCHDOG_USEC")
+    manager.fill(1.01)
+    async with tl.lifecycle(systemd()):
+        await trio.sleep(2)
+        next_deadline = trio.lowlevel.current_statistics().seconds_to_next_deadline
+    assert manager.times("READY=1") == pytest.approx([1.05])
+    assert next_deadline == float("inf")
+
+
+@pytest.mark.parametrize("graceful", [True, False])
+@pytest.mark.parametrize(("full_for", "stop_time"), [(1.31, 0), (3.01, 5)])
+async def test_announcements_keep_their_order_to_the_very_end(
+    manager, autojump_clock, graceful, full_for, stop_time
+):
+    before = all_tasks()
+    manager.fill(full_for)
+    app = tl.lifecycle(fake("a", stop_time=stop_time), systemd(graceful=graceful))
+    async with app:
+        await trio.sleep(1)
+    heard = [line for _, line in manager.heard if line in ("READY=1", "STOPPING=1")]
+    assert heard == ["READY=1", "STOPPING=1"]
+    assert manager.times("STOPPING=1") == pytest.approx([full_for], abs=0.051)
+    assert (app.report.clean, all_tasks()) == (True, before)
+
+
+@pytest.mark.parametrize(("budget", "least", "most"), [(8, 0.5, 0.5), (0.2, 0.01, 0.1)])
+async def test_a_socket_that_stays_full_delays_the_end_only_briefly(
+    manager, autojump_clock, budget, least, most
+):
+    before = all_tasks()
+    manager.fill(100)
+    async with tl.lifecycle(systemd(), shutdown_timeout=budget) as app:
+        await trio.sleep(1)
+    assert least <= round(trio.current_time() - 1, 6) <= most
+    assert (app.report.clean, all_tasks()) == (True, before)
+
+
+@pytest.mark.parametrize(("short_for", "ready"), [(0.12, [0.15]), (100, [])])
+async def test_the_socket_is_opened_once_a_descriptor_is_free(
+    manager, autojump_clock, monkeypatch, short_for, ready
+):
+    def scarce(*arguments, real=socket.socket):
+        if trio.current_time() < short_for:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "socket", scarce)
+        async with tl.lifecycle(systemd()) as app:
+            await trio.sleep(1)
+    assert (manager.times("READY=1"), app.report.clean) == (pytest.approx(ready), True)
+
+
+def test_running_out_of_descriptors_drops_no_message(manager):
+    status, _, err = run("""
+        import resource
+        from trio_lifecycle.adapters import systemd
+        async def main():
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            async def use_up():
+                await trio.sleep(0.01)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            async with tl.lifecycle(systemd(), tl.job(use_up)) as app:
+                await trio.sleep(0.01)
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        trio.run(main)
+    """)
+    assert status == 0, err
+    trio.run(trio.lowlevel.checkpoint, instruments=[manager])
+    assert (len(manager.times("READY=1")), len(manager.times("STOPPING=1"))) == (1, 1)
 
 
 async def test_the_status_tells_of_trouble_in_one_line(manager, autojump_clock, monkeypatch):

@@ -1,13 +1,17 @@
 """Telling systemd how the lifecycle is doing."""
 
+import errno
 import os
 import socket
+from collections import deque
+from contextlib import suppress
 from math import inf
 from typing import Unpack
 
 import trio
 
 from .. import Controller, Service, ServiceState, State, StopToken, current_controller
+from .._forks import keep_from_children, no_fork, release
 from .._log import one_line
 from .._service import Options
 from ._common import named
@@ -16,6 +20,13 @@ VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 _TROUBLE = (ServiceState.RESTARTING, ServiceState.FAILED)
 _MAX_STATUS = 200
+_ANNOUNCEMENTS = {State.RUNNING: "READY=1", State.STOPPING: "STOPPING=1"}
+# These pass by themselves. Any other error means that nobody is listening.
+_SHORTAGES = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+# A socket that is not connected cannot wait for room, so it tries again after this long.
+_RETRY = 0.05
+# The wait for room at the service's last turn, or half of that turn if that is less.
+_LAST_CHANCE = 0.5
 
 
 def systemd(**options: Unpack[Options]) -> Service[None]:
@@ -40,10 +51,16 @@ def systemd(**options: Unpack[Options]) -> Service[None]:
                 await notifier.follow()
         finally:
             os.environ.update(taken)
-            notifier.update()
-            if app.token.cancelled:
-                # Others may still be stopping, and systemd would kill them if the pings ended.
-                trio.lowlevel.spawn_system_task(notifier.follow, name="systemd notifier")
+            try:
+                notifier.update()
+                if app.token.cancelled:
+                    await notifier.flush(stop_token)
+            finally:
+                if app.token.cancelled:
+                    # Others may still be stopping, and systemd would kill them if the pings ended.
+                    trio.lowlevel.spawn_system_task(notifier.finish, name="systemd notifier")
+                else:
+                    notifier.close()
 
     return Service(run, **options)
 
@@ -51,12 +68,15 @@ def systemd(**options: Unpack[Options]) -> Service[None]:
 class _Notifier:
     def __init__(self, app: Controller) -> None:
         self._app = app
-        address = os.environ["NOTIFY_SOCKET"]
-        self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._ping_every = _watchdog_seconds() / 2
-        self._next_ping = trio.current_time() if self._ping_every < inf else inf
+        self._watchdog = _watchdog_seconds()
+        self._next_ping = trio.current_time() if self._watchdog < inf else inf
+        self._next_retry = inf
         self._trouble: dict[str, ServiceState] = {}
-        self._told: tuple[State | None, str] = (None, "")
+        self._state: State | None = None
+        # Each announcement must arrive, and in order. Of the statuses, only the latest matters.
+        self._unsent: deque[str] = deque()
+        self._told_status = ""
+        self._socket = _Socket(os.environ["NOTIFY_SOCKET"])
 
     async def follow(self) -> None:
         """Keep systemd informed until the lifecycle has stopped."""
@@ -65,43 +85,96 @@ class _Notifier:
         with app.events() as events:
             while app.state is not State.STOPPED:
                 self.update()
-                if (now := trio.current_time()) >= self._next_ping:
-                    if app.token.cancelled or (await app.liveness()).healthy:
-                        self._send("WATCHDOG=1")
-                    self._next_ping = now + self._ping_every
+                if trio.current_time() >= self._next_ping:
+                    await self._ping()
                     continue
-                with trio.move_on_at(self._next_ping):
+                with trio.move_on_at(min(self._next_ping, self._next_retry)):
                     event = await events.receive()
                     if event.service is not None and event.state in _TROUBLE:
                         self._trouble[event.service] = ServiceState(event.state)
                     elif event.service is not None and event.state is not ServiceState.STARTING:
                         self._trouble.pop(event.service, None)
 
+    async def flush(self, token: StopToken) -> None:
+        """Wait briefly for room for the announcements, since the process may be about to end."""
+        began = trio.current_time()
+        while self._unsent and self._next_retry < inf:
+            until = began + min(_LAST_CHANCE, (token.deadline - began) / 2)
+            if trio.current_time() >= until:
+                return
+            with trio.CancelScope(shield=True):  # a service that is cancelled owes them too
+                await trio.sleep_until(min(self._next_retry, until))
+            self.update()
+
+    async def finish(self) -> None:
+        try:
+            await self.follow()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
     def update(self) -> None:
+        """Note any change of state, and send as much as there is room for."""
         state = self._app.state
+        if state is not self._state and state in _ANNOUNCEMENTS:
+            self._unsent.append(_ANNOUNCEMENTS[state])
+        self._state = state
         status = state.value + (f": {self._app.token.cause}" if self._app.token.cause else "")
         status += "".join(f"; {name} is {bad.value}" for name, bad in self._trouble.items())
         status = one_line(status[:_MAX_STATUS])  # a line break would start a new assignment
-        if (state, status) == self._told:
-            return
-        lines = [f"STATUS={status}"]
-        if state is not self._told[0] and state is State.RUNNING:
-            lines.insert(0, "READY=1")
-        elif state is not self._told[0] and state is State.STOPPING:
-            lines.insert(0, "STOPPING=1")
-            if (left := self._app.token.deadline - trio.current_time()) < inf:
-                lines.append(f"EXTEND_TIMEOUT_USEC={(max(left, 0) + 1) * 1e6:.0f}")
-        if self._send("\n".join(lines)):
-            self._told = state, status
-
-    def _send(self, text: str) -> bool:
+        self._next_retry = inf
         try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-                sock.setblocking(False)
-                sock.sendto(text.encode(), self._address)
-        except OSError:  # losing touch with systemd is no reason to fail the program
-            return False
-        return True
+            while self._unsent:
+                self._socket.send(*self._lines(self._unsent[0]), f"STATUS={status}")
+                self._unsent.popleft()
+                self._told_status = status
+            if status != self._told_status:
+                self._socket.send(f"STATUS={status}")
+                self._told_status = status
+        except OSError as error:  # losing touch with systemd is no reason to fail the program
+            if error.errno in _SHORTAGES:
+                self._next_retry = trio.current_time() + _RETRY
+
+    def _lines(self, announcement: str) -> list[str]:
+        """Add what depends on the moment of sending."""
+        left = self._app.token.deadline - trio.current_time()
+        if announcement == "STOPPING=1" and left < inf:
+            return [announcement, f"EXTEND_TIMEOUT_USEC={(max(left, 0) + 1) * 1e6:.0f}"]
+        return [announcement]
+
+    async def _ping(self) -> None:
+        began = trio.current_time()
+        if self._app.token.cancelled or (await self._app.liveness()).healthy:
+            with suppress(OSError):
+                self._socket.send("WATCHDOG=1")
+                self._next_ping = began + self._watchdog / 2
+                return
+        # Half of the time has gone already, so the next regular ping would be too late.
+        self._next_ping = trio.current_time() + self._watchdog / 20
+
+
+class _Socket:
+    """Kept open, since descriptors may run out, and not connected, since systemd may bind anew."""
+
+    def __init__(self, address: str) -> None:
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._socket: socket.socket | None = None
+
+    def send(self, *lines: str) -> None:
+        if self._socket is None:
+            with no_fork():
+                self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+                keep_from_children(self._socket)
+            self._socket.setblocking(False)
+        self._socket.sendto("\n".join(lines).encode(errors="backslashreplace"), self._address)
+
+    def close(self) -> None:
+        if self._socket is not None:
+            with no_fork():
+                release(self._socket)
+                self._socket.close()
 
 
 def _watchdog_seconds() -> float:
