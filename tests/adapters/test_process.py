@@ -1,6 +1,9 @@
+import errno
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -8,10 +11,10 @@ import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle.adapters import process
+from trio_lifecycle.adapters import _process_table, process
 from trio_lifecycle.testing import sweep
 
-from ..children import child, finish
+from ..children import child, expect, finish
 from ..helpers import logged, steady
 
 # The pid is printed by a fresh shell, since one that has just forked still has its parent's traps.
@@ -44,6 +47,7 @@ def is_alive(pid):
         (STUBBORN, {"kill_after": 600, "stop_timeout": 1}, True),
         (POLITE, {"graceful": False}, False),
         (STUBBORN_ORPHAN, {"kill_after": 0.1}, True),
+        (SLEEPER, {"kill_after": 0.1, "signal_group": False}, True),
     ],
 )
 async def test_the_whole_group_gets_sigterm_then_sigkill(script, options, killed, caplog):
@@ -153,3 +157,156 @@ def test_no_descendant_survives_a_hard_exit_or_a_kill(number):
         status, _, _ = finish(parent)  # which reads until all who share its pipes have gone
     assert status == (1 if number == signal.SIGTERM else -number)
     assert not is_alive(int(descendant))
+
+
+@pytest.mark.parametrize(("signal_group", "output"), [(True, b""), (False, b"finished\n")])
+async def test_a_master_can_be_left_to_stop_its_own_workers(signal_group, output, tmp_path):
+    worker = "echo $$; until test -e asked; do sleep 0.02; done; echo finished"
+    script = f"trap ': > asked; wait; exit 0' TERM; sh -c '{worker}' & wait"
+    service = shell(script, cwd=tmp_path, signal_group=signal_group)
+    async with tl.lifecycle(service) as app:
+        await printed_pid(app, service)
+        master = app.value(service)
+    assert (await master.stdout.receive_some(), app.report.clean) == (output, True)
+
+
+def test_signal_group_must_be_a_bool():
+    with pytest.raises(TypeError, match="signal_group"):
+        process(["true"], signal_group="no")
+
+
+@pytest.mark.parametrize(
+    "fork",
+    [
+        "os.fork() or linger()",
+        "context.Process(target=linger).start()",
+        "pool = ProcessPoolExecutor(1, context); pool.submit(linger)",
+    ],
+)
+def test_a_forked_child_does_not_keep_the_group_alive_after_our_kill(fork):
+    with child(
+        f"""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        from trio_lifecycle.adapters import process
+        context = multiprocessing.get_context("fork")
+        def linger():
+            say("forked")
+            os.read(0, 1)
+            os._exit(0)
+        async def main():
+            sleeper = process(["sleep", "60"])
+            async with tl.lifecycle(sleeper) as app:
+                say(app.value(sleeper).pid)
+                {fork}
+                await trio.sleep_forever()
+        trio.run(main)
+        """,
+        stdin=subprocess.PIPE,  # the forked child lives until this is closed
+    ) as parent:
+        leader = int(parent.stdout.readline())
+        expect(parent, "forked")
+        parent.kill()
+        deadline = time.monotonic() + 5
+        while (survived := is_alive(leader)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    assert not survived
+
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this process table")
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The thread of each listing of the process table."""
+    threads = []
+
+    def pids(real=_process_table._pids):
+        threads.append(threading.current_thread())
+        return real()
+
+    monkeypatch.setattr(_process_table, "_pids", pids)
+    return threads
+
+
+@linux
+async def test_a_hundred_groups_stop_with_no_scan_on_the_loop(scans):
+    script = f"(trap 'sleep 0.5; exit 0' TERM; {SLEEPER}) & wait"
+    services = [shell(script, name=f"p{n}", after=(), kill_after=30) for n in range(100)]
+    async with tl.lifecycle(*services, shutdown_timeout=40) as app:
+        for service in services:
+            await printed_pid(app, service)
+    assert (app.report.clean, app.report.abandoned) == (True, ())
+    assert scans
+    assert threading.current_thread() not in scans
+
+
+@linux
+async def test_groups_that_ask_together_share_a_scan_even_if_cancelled(scans):
+    found = []
+
+    async def ask():
+        found.append(await _process_table.find_living(sleeper.pid))
+
+    with subprocess.Popen(["sleep", "60"], start_new_session=True) as sleeper:  # noqa: ASYNC220
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(ask)
+            nursery.cancel_scope.cancel()
+        sleeper.kill()
+    assert (found, len(scans)) == ([sleeper.pid] * 20, 1)
+
+
+@linux
+async def test_a_member_born_during_a_scan_is_found(monkeypatch):
+    with subprocess.Popen(["sleep", "60"], start_new_session=True) as sleeper:  # noqa: ASYNC220
+        listings = iter([[], [sleeper.pid]])
+        monkeypatch.setattr(_process_table, "_pids", lambda: next(listings))
+        try:
+            found = await _process_table.find_living(sleeper.pid)
+        finally:
+            sleeper.kill()
+    assert found == sleeper.pid
+
+
+@linux
+@pytest.mark.parametrize("lacking", ["nothing", "threads", "descriptors"])
+def test_a_group_ends_where_nobody_reaps_its_zombies(lacking):
+    with child(f"""
+        import ctypes, resource, subprocess
+        from trio_lifecycle.adapters import _process_table, process
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: the orphans become ours
+        _process_table._PIDS_PER_STEP = 2
+        async def no_thread(*arguments, **keywords):
+            raise RuntimeError("can't start new thread")
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        async def main():
+            patience = 0.3 if {lacking!r} == "descriptors" else 5
+            command = ["sh", "-c", {SLOW_ORPHAN!r}]
+            service = process(command, stdout=subprocess.PIPE, kill_after=patience)
+            async with tl.lifecycle(service) as app:
+                await app.value(service).stdout.receive_some()
+                if {lacking!r} == "threads":
+                    trio.to_thread.run_sync = no_thread
+                if {lacking!r} == "descriptors":
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            say(app.report.cut_short, app.report.abandoned, app.report.errors)
+        trio.run(main)
+    """) as parent:
+        status, out, err = finish(parent)
+    # A group that cannot be seen gets all of its time, and then the kill.
+    cut_short = ("process",) if lacking == "descriptors" else ()
+    assert (status, out) == (0, f"{cut_short} () ()\n"), err
+
+
+@linux
+async def test_an_unreadable_table_is_not_taken_for_an_empty_group(monkeypatch):
+    def pids():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(_process_table, "_pids", pids)
+    service = shell(STUBBORN_ORPHAN, kill_after=0.1)
+    async with tl.lifecycle(service) as app:
+        await printed_pid(app, service)
+    assert (app.report.cut_short, app.report.abandoned) == (("process",), ())

@@ -27,6 +27,7 @@ def process(
     command: Sequence[str | os.PathLike[str]],
     *,
     kill_after: float = 5.0,
+    signal_group: bool = True,
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     stdin: _Redirect = subprocess.DEVNULL,
@@ -40,6 +41,9 @@ def process(
     before its deadline; needing the kill counts as cut short. An exit that nobody asked for
     fails with :exc:`subprocess.CalledProcessError`, unless it is ``main`` and the status is 0.
     The group is killed even if this process dies without warning. POSIX only.
+
+    With ``signal_group=False``, SIGTERM goes to the command's own process alone, so that it can
+    stop its workers itself. SIGKILL still goes to the whole group.
 
     ``cwd``, ``env`` and the three streams are as for :class:`subprocess.Popen`. The options
     are those of :class:`~trio_lifecycle.Service`.
@@ -55,6 +59,7 @@ def process(
         raise ValueError("command is empty: it needs at least the program to run")
     arguments = [os.fspath(argument) for argument in command]
     _arguments.seconds("kill_after", kill_after)
+    _arguments.instance("signal_group", signal_group, bool)
     name = named(options, "process")
 
     async def run(
@@ -71,8 +76,10 @@ def process(
                 unasked = group.leader.poll() is not None
                 stopping = stop_token.cancelled or current_controller().token.cancelled
             finally:
-                await _terminate(group, kill_after, stop_token)
-                if group.is_alive():
+                send = group.signal if signal_group else group.signal_leader
+                send(signal.SIGTERM)
+                group.signal(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
+                if not await _ends_in_time(group, kill_after, stop_token):
                     stop_token.note_cut_short("its process group had to be killed")
         status = await group.leader.wait()
         obeyed = status in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
@@ -87,20 +94,22 @@ def process(
     return Service(run, **options)
 
 
-async def _terminate(group: Group, kill_after: float, token: StopToken) -> None:
-    """Send SIGTERM, and wait until the group is gone or it is time to kill it."""
+async def _ends_in_time(group: Group, kill_after: float, token: StopToken) -> bool:
+    """Wait until the group is gone or it is time to kill it, and tell whether it is gone."""
     began = trio.current_time()
 
     def kill_at() -> float:
         margin = min(_TIME_TO_KILL, (token.deadline - began) / 10)
         return min(began + kill_after, token.deadline - margin)
 
-    group.signal(signal.SIGTERM)
-    group.signal(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
     # Shielded, so that a process that is merely cancelled still gets its time. That calls for
     # polling the deadline, which may shrink; so do the others in its group, who are not ours.
-    while group.is_alive() and trio.current_time() < kill_at():
+    while (leading := group.leader.poll() is None) or await group.is_alive():
+        if trio.current_time() >= kill_at():
+            return False
         with trio.move_on_after(_POLL, shield=True):
-            await group.leader.wait()
-            if group.is_alive():
+            if leading:
+                await group.leader.wait()
+            else:
                 await trio.sleep_forever()
+    return True

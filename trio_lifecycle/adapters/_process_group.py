@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import trio
+
+from .._forks import keep_from_children, no_fork, release
+from ._process_table import find_living, lives_in
 
 # A hard exit runs none of our code, but it does close our end of this shell's input.
 _GUARD = 'trap "" HUP INT TERM; read -r group || exit; read -r _; kill -s KILL -- "-$group"'
@@ -18,6 +20,8 @@ _GUARD = 'trap "" HUP INT TERM; read -r group || exit; read -r _; kill -s KILL -
 class Group:
     def __init__(self, leader: trio.Process) -> None:
         self.leader = leader
+        # The member last seen alive, which spares us a scan while it lasts. None if all are dead.
+        self._witness: int | None = leader.pid
 
     def signal(self, number: int) -> bool:
         """Tell whether anyone was there to get it."""
@@ -27,44 +31,69 @@ class Group:
             return False
         return True
 
-    def is_alive(self) -> bool:
+    def signal_leader(self, number: int) -> None:
+        with suppress(PermissionError):  # it has changed its user
+            self.leader.send_signal(number)
+
+    async def is_alive(self, *, if_unknown: bool = True) -> bool:
+        """Tell whether it has a member that is no zombie. This cannot be cancelled."""
         if self.leader.poll() is None:
             return True
-        return self.signal(0) and (sys.platform != "linux" or self._has_more_than_zombies())
+        if self._witness is None or not self.signal(0):
+            return False
+        # Zombies take signals too, and in a container there may be no init to reap them.
+        try:
+            if sys.platform != "linux" or lives_in(self._witness, self.leader.pid):
+                return True
+            self._witness = await find_living(self.leader.pid)
+        except OSError:  # there is no descriptor left, or no /proc
+            return if_unknown
+        return self._witness is not None
 
-    def _has_more_than_zombies(self) -> bool:
-        # In a container there may be no init to reap the orphans.
-        for path in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError, ValueError):  # it has just gone
-                state, _, group, *_ = (path / "stat").read_bytes().rpartition(b")")[2].split()
-                if int(group) == self.leader.pid and state != b"Z":
-                    return True
-        return False
+    async def kill(self) -> None:
+        with trio.CancelScope(shield=True):
+            # The signal comes first, so that it does not depend on what a scan saw.
+            while self.signal(signal.SIGKILL):
+                if not await self.is_alive(if_unknown=False):
+                    break
+                await trio.sleep(0.005)
+            await self.leader.wait()
 
 
 @asynccontextmanager
 async def open_group(command: list[str], **popen: Any) -> AsyncIterator[Group]:
     """Start `command` in a session of its own, and on leaving, kill what is left of its group."""
-    guard = await trio.lowlevel.open_process(
-        ["/bin/sh", "-c", _GUARD],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    assert guard.stdin is not None
-    try:
-        group = Group(await trio.lowlevel.open_process(command, start_new_session=True, **popen))
+    with no_fork():
+        theirs, ours = os.pipe()
+        keep_from_children(theirs)
+        keep_from_children(ours)
+    with _closing(ours):
+        with _closing(theirs):
+            guard = await trio.lowlevel.open_process(
+                ["/bin/sh", "-c", _GUARD],
+                stdin=theirs,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         try:
-            with trio.CancelScope(shield=True):
-                await guard.stdin.send_all(b"%d\n" % group.leader.pid)
-            yield group
+            leader = await trio.lowlevel.open_process(command, start_new_session=True, **popen)
+            group = Group(leader)
+            try:
+                os.write(ours, b"%d\n" % leader.pid)  # the pipe is empty, so this cannot block
+                yield group
+            finally:
+                await group.kill()
         finally:
-            while group.is_alive():
-                group.signal(signal.SIGKILL)
-                with trio.CancelScope(shield=True):
-                    await trio.sleep(0.005)
+            guard.kill()
+            with trio.CancelScope(shield=True):
+                await guard.wait()
+
+
+@contextmanager
+def _closing(fd: int) -> Iterator[None]:
+    try:
+        yield
     finally:
-        guard.kill()
-        with trio.CancelScope(shield=True):
-            await guard.wait()
-            await guard.stdin.aclose()
+        with no_fork():
+            release(fd)
+            os.close(fd)
