@@ -80,8 +80,22 @@ def test_the_service_unit_outlasts_the_budget():
     assert int(settings["TimeoutStopSec"]) > int(settings["SHUTDOWN_TIMEOUT"]) + 1
 
 
+def test_the_kubernetes_manifest_has_the_services_that_it_needs():
+    workload, *services = yaml.safe_load_all((EXAMPLES / "orders.yaml").read_text())
+    template = workload["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    env = {variable["name"]: variable["value"] for variable in container["env"]}
+    addresses = {each["metadata"]["name"]: each["spec"].get("clusterIP") for each in services}
+    assert addresses == {workload["spec"]["serviceName"]: "None", "orders": None}
+    for service in services:
+        assert service["kind"] == "Service"
+        assert service["spec"]["selector"] == template["metadata"]["labels"]
+        assert [port["targetPort"] for port in service["spec"]["ports"]] == [int(env["PORT"])]
+
+
 def test_the_kubernetes_manifest_keeps_the_rules_of_the_manual():
-    pod = yaml.safe_load((EXAMPLES / "orders.yaml").read_text())["spec"]["template"]["spec"]
+    workload, *_ = yaml.safe_load_all((EXAMPLES / "orders.yaml").read_text())
+    pod = workload["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     env = {variable["name"]: variable["value"] for variable in container["env"]}
     budget, delay = float(env["SHUTDOWN_TIMEOUT"]), float(env["DRAIN_DELAY"])

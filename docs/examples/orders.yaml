@@ -3,7 +3,7 @@ kind: StatefulSet # each copy keeps its own SQLite file; without one, use a Depl
 metadata:
   name: orders
 spec:
-  serviceName: orders
+  serviceName: orders-pods
   replicas: 2
   selector:
     matchLabels: {app: orders}
@@ -41,3 +41,22 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 1Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: orders-pods
+spec:
+  clusterIP: None # headless, as a StatefulSet's serviceName must be
+  selector: {app: orders}
+  ports:
+    - {port: 8000, targetPort: 8000}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: orders # for clients
+spec:
+  selector: {app: orders}
+  ports:
+    - {port: 80, targetPort: 8000}
