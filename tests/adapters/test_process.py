@@ -310,3 +310,9 @@ async def test_an_unreadable_table_is_not_taken_for_an_empty_group(monkeypatch):
     async with tl.lifecycle(service) as app:
         await printed_pid(app, service)
     assert (app.report.cut_short, app.report.abandoned) == (("process",), ())
+
+
+def test_it_is_refused_where_there_are_no_process_groups(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(NotImplementedError, match="POSIX"):
+        patch.setattr(os, "name", "nt")
+        process(["true"])
