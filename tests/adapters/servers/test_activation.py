@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager
+import uuid
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import trio
@@ -202,3 +203,30 @@ def test_sockets_meant_for_another_process_are_not_taken():
             status, _, errors = finish(process)
     assert status == 1
     assert f"127.0.0.1:{port}: Address already in use" in errors
+
+
+async def test_what_else_is_passed_is_left_alone(short_path):
+    name = f"\0{uuid.uuid4()}"
+    with ExitStack() as stack:
+        neighbour = stack.enter_context(socket.create_server(("127.0.0.2", 0)))
+        port = neighbour.getsockname()[1]
+        things = [
+            stack.enter_context(await trio.to_thread.run_sync(open, os.devnull)),
+            stack.enter_context(socket.create_server(short_path, family=socket.AF_UNIX)),
+            stack.enter_context(socket.create_server(name, family=socket.AF_UNIX)),
+            neighbour,
+        ]
+        passed = [thing.fileno() for thing in things]
+        setup = f"""
+            import fcntl
+            copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in {passed}]
+            for number, fd in enumerate(copies, 3):
+                os.dup2(fd, number)
+            os.environ.update(LISTEN_FDS="4", LISTEN_PID=str(os.getpid()))
+        """
+        program = f"tl.run(web(bind={[f'127.0.0.1:{port}', f'unix:{name}']}), running)"
+        with child(textwrap.dedent(setup) + SERVERS + program, pass_fds=passed) as process:
+            async with PLAIN.speak(await trio.open_unix_socket(name)) as connection:
+                replies = [await connection.ask(), await PLAIN.ask(local(port))]
+            stop(process)
+    assert [reply.outcome for reply in replies] == [OK] * 2

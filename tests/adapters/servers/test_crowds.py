@@ -41,6 +41,8 @@ def test_a_crowd_cannot_keep_a_probe_from_being_answered(crowded, opening):
 
             for _ in range(90):
                 connect(crowded).sendall(opening)
+            if crowded == "api":  # a probe that came sooner would find descriptors to spare
+                next(line for line in process.stderr if "cannot accept for now" in line)
             # This is well within the idle time after which the crowd would be sent away anyhow.
             probe = connect("probes")
             probe.settimeout(4)

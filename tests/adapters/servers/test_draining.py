@@ -275,6 +275,30 @@ async def test_websocket_messages_sent_before_the_stop_reach_the_handler(wire):
     assert_not_held(app)
 
 
+@only("http1", "h2")
+async def test_replies_to_messages_sent_before_the_stop_come_before_the_close(wire):
+    asked, go_on = trio.Event(), trio.Event()
+
+    async def site(scope, receive, send):
+        if scope["type"] == "websocket":
+            await receive()
+            await send({"type": "websocket.accept"})
+            while (message := await receive())["type"] == "websocket.receive":
+                asked.set()
+                await go_on.wait()
+                await send({"type": "websocket.send", "text": message["text"]})
+
+    async with hosting(site, wire.config()) as (app, url), wire.connect(url) as connection:
+        websocket = await WebSocket.open(connection)
+        await websocket.send("one", "two")
+        await until(asked.is_set)
+        await begin_turn(app)
+        go_on.set()
+        heard = [await websocket.receive() for _ in range(3)]
+    assert heard == ["one", "two", 1001]
+    assert_not_held(app)
+
+
 @direct
 async def test_a_request_that_outlasts_the_turn_is_counted_and_not_passed_off_as_whole(wire):
     site = Site()

@@ -213,6 +213,8 @@ class HttpConnection:
                     quiet_at = trio.current_time() + linger
 
     def _is_stalled(self) -> bool:
+        if self._session is not None and self._session.lacks_credit:
+            return True
         is_writing = self._write_lock.locked() and self._socket.fileno() != -1
         return is_writing and _kernel.is_full(self._socket)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -23,7 +24,7 @@ _CLOSE = (b"connection", b"close")
 Reply = Callable[[Any], Awaitable[None]]
 
 
-class Exchange:
+class Exchange(ABC):
     """What HTTP requests and WebSockets have in common.
 
     Calling it delivers a message for the app. That never blocks on HTTP/2 and HTTP/3, where one
@@ -69,9 +70,9 @@ class Exchange:
             self._receivers.unpark_all()
             self._offer_room()
 
+    @abstractmethod
     def drain(self) -> None:
         """The server's turn has come."""
-        raise NotImplementedError
 
     async def run(self) -> None:
         site = self._site

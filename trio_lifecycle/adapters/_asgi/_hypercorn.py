@@ -103,6 +103,11 @@ class Session:
         """Whether the client can be sent away now, and still safely repeat its next request."""
         return isinstance(self._protocol, _Http2) and self._protocol.is_between_requests
 
+    @property
+    def lacks_credit(self) -> bool:
+        """Whether an answer is held up by the client's flow control."""
+        return isinstance(self._protocol, _Http2) and self._protocol.lacks_credit
+
     async def start(self) -> None:
         await self._protocol.initiate()
 
@@ -224,6 +229,15 @@ class _Http2(H2Protocol):
         # A stream is still open while its client uploads to an app that has answered.
         is_read = self._confirmed == self._last_admitted
         return is_read and self.connection.open_inbound_streams <= len(self._held)
+
+    @property
+    def lacks_credit(self) -> bool:
+        # h2 may have forgotten a stream whose output has yet to be discarded.
+        return any(
+            self.connection.local_flow_control_window(stream_id) <= 0
+            for stream_id, output in self.stream_buffers.items()
+            if output.buffer and stream_id in self.connection.streams
+        )
 
     async def confirm_delivery(self) -> None:
         # If a GOAWAY arrives together with the end of a response, httpx drops that response.

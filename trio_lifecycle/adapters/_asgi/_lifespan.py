@@ -66,7 +66,9 @@ class Lifespan:
         self._end()
 
     async def _hear(self, message: Message) -> None:
-        _, phase, result = message["type"].split(".")
+        kind, phase, result = message["type"].split(".")
+        if kind != "lifespan":  # the app has taken this call for a request
+            raise ValueError(f"{message['type']} is not a lifespan message")
         if result == "complete":
             self._has_started = True
             self._over[phase].set()

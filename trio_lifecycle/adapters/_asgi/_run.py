@@ -1,6 +1,7 @@
 """One run of an ASGI server: sockets and certificate, lifespan startup, clients, and the end."""
 
 import copy
+import os
 import socket
 from functools import partial
 
@@ -66,5 +67,5 @@ def _url(lease: Lease) -> str:
     elif lease.socket.family == socket.AF_INET6:
         where = f"[{name[0]}]:{name[1]}"
     else:
-        where = f"unix:{name}"
+        where = f"unix:{os.fsdecode(name)}"
     return f"{'https' if lease.address.tls else 'http'}://{where}"

@@ -42,8 +42,8 @@ def naming(label: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        why = error.strerror or error
-        raise OSError(error.errno, f"cannot listen on {label}: {why}") from error
+        text = f"cannot listen on {label}: {error.strerror or error}"
+        raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
     except (ValueError, OverflowError) as error:
         raise OSError(f"cannot listen on {label}: {error}") from error
 
@@ -71,6 +71,8 @@ async def resolve_all(host: str | None, port: int) -> list[Address]:
     label = f"{host or '*'}:{port}"
     with naming(label):
         hosts = await _hosts(host, socket.AF_UNSPEC)
+    # IPv4 goes first, since a machine without IPv6 is forgiven only once it has another socket.
+    hosts.sort(key=lambda each: ":" in each)
     return [Address(label, each, port, v6_only=":" in each) for each in hosts]
 
 

@@ -3,6 +3,8 @@
 import socket
 from collections.abc import Awaitable, Callable, Iterable
 
+import trio
+
 from ..._inside import Inside
 from ._address import Address
 from ._sources import Lease, obtain
@@ -21,7 +23,7 @@ class Listeners:
         if isinstance(kept, cls):
             if all(lease.socket.fileno() != -1 for lease in kept.leases):
                 return kept
-            kept.close()  # the program itself has closed one
+            kept.close()  # one has broken, or the program has closed it
         inside.kept = listeners = await open()
         return listeners
 
@@ -54,14 +56,16 @@ def _empty_backlog(lease: Lease) -> int:
             client, _ = lease.socket.accept()
         except BlockingIOError:
             break
-        except OSError:  # someone is there, but we have no descriptor to look with
-            return dropped + 1
+        except OSError:  # with no descriptor to look with, we can only tell if anyone is there
+            return dropped + trio.socket.from_stdlib_socket(lease.socket).is_readable()
         with client:
             dropped += _is_still_there(client)
     return dropped
 
 
 def _is_still_there(client: socket.socket) -> bool:
+    if client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):  # what it sent would hide a reset
+        return False
     client.setblocking(False)
     try:
         return bool(client.recv(1, socket.MSG_PEEK))

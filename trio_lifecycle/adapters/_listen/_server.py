@@ -150,7 +150,7 @@ class Server:
 
     async def _see_clients_off(self, leases: list[Lease]) -> None:
         # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
-        if not self.inside.is_last_run:
+        if not (self.inside.is_last_run or self._retires):
             await self._wait_for_connections()
         if self.inside.is_last_run or self._retires:
             for lease in leases:
@@ -180,6 +180,7 @@ class Server:
                 return False
             except OSError as error:
                 if error.errno in _FATAL:
+                    lease.close()  # so that a restart opens a new one
                     raise
                 # Linux wants a free descriptor before it even looks at the backlog.
                 if not trio.socket.from_stdlib_socket(lease.socket).is_readable():

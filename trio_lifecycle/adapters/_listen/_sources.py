@@ -102,8 +102,9 @@ def _bind(address: Address) -> Lease:
 
 
 def _bind_port(sock: socket.socket, address: Address) -> None:
-    # On Windows this option would let others take the port from us.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+    # On Windows, or on a datagram socket, this option would let others take the port from us.
+    reuse = os.name == "posix" and not address.datagram
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
     if address.reuse_port and hasattr(socket, "SO_REUSEPORT"):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
     if address.v6_only:
