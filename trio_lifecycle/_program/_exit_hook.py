@@ -5,9 +5,18 @@ The hook before it is not documented. `concurrent.futures` relies on it in every
 support, and no other module of ours may use it.
 """
 
+import atexit
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+
+# Exit handlers run last first, so one that is registered on import follows the program's own.
+_last = ExitStack()
+atexit.register(_last.close)
+
+
+def after_exit_handlers(fn: Callable[[], None]) -> None:
+    _last.callback(fn)
 
 
 def before_threads_are_joined(fn: Callable[[], None]) -> None:

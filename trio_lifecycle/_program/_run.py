@@ -1,6 +1,5 @@
 """Running a lifecycle as the whole program."""
 
-import atexit
 import os
 import sys
 import threading
@@ -17,7 +16,7 @@ from .._errors import leaves
 from .._remote import Remote
 from .._service import Service
 from . import _culprits, _output
-from ._exit_hook import before_threads_are_joined
+from ._exit_hook import after_exit_handlers, before_threads_are_joined
 from ._lifecycle import lifecycle
 from ._signals import Signals
 from ._watchdog import Watchdog
@@ -110,7 +109,7 @@ class _Ownership:
         if not self._watchdog.is_late:
             self._handler.install(self._remote)
             self._watchdog.resume()
-        atexit.register(self._handler.ignore)
+        after_exit_handlers(self._handler.ignore)
 
     def _on_request(self, seconds_left: float) -> None:
         _output.forgive_lost_readers()
