@@ -131,6 +131,17 @@ MUTANTS = [
            "error.errno in _SHORTAGES", "False", "adapters/test_systemd waits_for_room"),
     Mutant("systemd: the last wait for room", "adapters/_systemd",
            "await notifier.flush(stop_token)", "pass", "adapters/test_systemd very_end"),
+    Mutant("signals held back across a fork", "_program/_signals",
+           "signal.SIG_BLOCK, ours)", "signal.SIG_BLOCK, ())",
+           "program/test_forks straight_after_start"),
+    Mutant("no faulthandler thread across a fork", "_program/_watchdog",
+           "        watchdog._clear_backstop()\n", "",
+           "program/test_forks whole_interpreter"),
+    Mutant("a late copy of a signal is swallowed", "_program/_signals",
+           "self._previous.keys() - self._received", "self._previous",
+           "program/test_signals copy_is_swallowed"),
+    Mutant("a handler's stop() is put off", "_controller",
+           " or in_signal_handler()", "", "program/test_stop_in_handler waits"),
 ]
 # fmt: on
 
