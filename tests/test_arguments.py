@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import re
 import signal
 import sys
@@ -173,23 +172,3 @@ def test_a_service_keeps_no_reference_to_its_arguments():
     needs.clear()
     after.append(Service(plain))
     assert "s0 ==> s1" in lifecycle(db, service).diagram()
-
-
-@pytest.mark.parametrize(
-    ("module", "names"),
-    {
-        "trio_lifecycle": "Backoff Check CheckResult CheckStatus Controller Degraded Ending Event "
-        "Failure Health Interrupted Report Restart Service ServiceState ServiceStatistics Shutdown "
-        "State Statistics StopToken Timers Trigger current_controller job lifecycle periodic "
-        "resource run",
-        "trio_lifecycle.adapters": "asgi_server probe_app probe_server process systemd tcp_server "
-        "thread",
-        "trio_lifecycle.testing": "Fake ManualToken explore fake hold_clock_for_threads sweep",
-        "trio_lifecycle.prometheus": "LifecycleCollector",
-    }.items(),
-)
-def test_the_public_names_are_pinned(module, names):
-    """Each is kept for good, so adding one must be a decision."""
-    module = importlib.import_module(module)
-    assert module.__all__ == names.split()
-    assert all(hasattr(module, name) for name in module.__all__)

@@ -86,6 +86,7 @@ def test_the_rest():
     assert {"single_task_class", "terminated"} <= set(dir(WorkerContext(None)))
     assert h2.connection.H2Connection().decoder.max_header_list_size
     assert h2.connection.H2Connection._begin_new_stream
+    assert h2.connection.H2Connection().streams == {}
     assert h2.stream.H2Stream._track_content_length
     assert Config()._log is None
 
