@@ -5,7 +5,7 @@ from pathlib import Path
 
 from docutils import nodes
 
-from trio_lifecycle._states import MOVES
+from trio_lifecycle._data._states import MOVES
 
 project = "trio_lifecycle"
 copyright = "The trio_lifecycle contributors"

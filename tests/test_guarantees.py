@@ -13,7 +13,7 @@ from trio.lowlevel import currently_ki_protected
 
 import trio_lifecycle as tl
 from trio_lifecycle import Ending, ServiceState, State, Trigger
-from trio_lifecycle._broadcast import Broadcast
+from trio_lifecycle._observe._broadcast import Broadcast
 from trio_lifecycle.testing import explore, fake
 
 from .helpers import StepCounter, all_tasks, explored, hang, logged, read_all, run_for, steady

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle._states import MOVES
+from trio_lifecycle._data._states import MOVES
 from trio_lifecycle.prometheus import LifecycleCollector
 from trio_lifecycle.testing import fake
 

@@ -8,7 +8,7 @@ import trio
 
 import trio_lifecycle as tl
 from trio_lifecycle import Backoff, Restart, ServiceState, Trigger
-from trio_lifecycle._backoff import delay
+from trio_lifecycle._data._backoff import delay
 from trio_lifecycle.testing import fake, sweep
 
 from .helpers import explored, hang, logged, read_all, run_for, steady

@@ -9,7 +9,7 @@ import trio
 import trio.lowlevel
 
 import trio_lifecycle as tl
-from trio_lifecycle._deadlines import Deadlines
+from trio_lifecycle._rules._deadlines import Deadlines
 from trio_lifecycle.testing import ManualToken, fake
 
 from .helpers import explored, logged, run_for, steady

@@ -1,17 +1,17 @@
 """Start Trio services in order, keep them healthy, and stop them in order within a budget."""
 
-from ._backoff import Backoff
-from ._check import Check, CheckResult, Degraded, Health
-from ._controller import Controller, current_controller
-from ._periodic import periodic
+from ._core._controller import Controller, current_controller
+from ._data._backoff import Backoff
+from ._data._check import Check, CheckResult, Degraded, Health
+from ._data._report import Event, Failure, Interrupted, Report, ServiceStatistics, Statistics
+from ._data._restart import Restart
+from ._data._service import Service, job, resource
+from ._data._states import CheckStatus, Ending, ServiceState, State, Trigger
+from ._data._token import Shutdown, StopToken
 from ._program._lifecycle import lifecycle
 from ._program._run import run
-from ._report import Event, Failure, Interrupted, Report, ServiceStatistics, Statistics
-from ._restart import Restart
-from ._service import Service, job, resource
-from ._states import CheckStatus, Ending, ServiceState, State, Trigger
-from ._timers import Timers
-from ._token import Shutdown, StopToken
+from ._services._periodic import periodic
+from ._services._timers import Timers
 
 __all__ = [
     "Backoff",

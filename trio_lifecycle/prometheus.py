@@ -10,7 +10,8 @@ except ImportError as error:
         "this module needs prometheus_client: install the extra trio-lifecycle[prometheus]"
     ) from error
 
-from . import CheckStatus, Controller, ServiceState, State, _arguments
+from . import CheckStatus, Controller, ServiceState, State
+from ._base import _arguments
 
 __all__ = ["LifecycleCollector"]
 

@@ -5,8 +5,8 @@ import threading
 import traceback
 from itertools import islice
 
-from .._remote import Remote
-from .._stacks import stacks
+from .._base._stacks import stacks
+from .._core._remote import Remote
 
 _NAMED = 5
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .. import _arguments
-from .._budget import RESERVE
-from .._check import Check
-from .._controller import Controller
-from .._service import Service
+from .._base import _arguments
+from .._core._controller import Controller
+from .._data._check import Check
+from .._data._service import Service
+from .._rules._budget import RESERVE
 from ._signals import Signals
 
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from .._log import log, logger
-from .._report import Report
+from .._base._log import log, logger
+from .._data._report import Report
 
 STDOUT, STDERR = 1, 2
 

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 import trio
 
-from .._check import Check
-from .._controller import Controller
-from .._errors import leaves
-from .._remote import Remote
-from .._service import Service
+from .._base._errors import leaves
+from .._core._controller import Controller
+from .._core._remote import Remote
+from .._data._check import Check
+from .._data._service import Service
 from . import _culprits, _output
 from ._exit_hook import after_exit_handlers, before_threads_are_joined
 from ._lifecycle import lifecycle

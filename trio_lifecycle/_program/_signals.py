@@ -14,9 +14,9 @@ from typing import Any
 
 import trio
 
-from .._remote import Remote
-from .._states import Trigger
-from .._token import Shutdown
+from .._core._remote import Remote
+from .._data._states import Trigger
+from .._data._token import Shutdown
 
 # A terminal signals a whole process group, and wrappers forward what they get.
 _SAME_SIGNAL_WITHIN = 0.5

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from .._service import Options
+from .._data._service import Options
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -5,8 +5,9 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Service, StopToken, _arguments, current_controller
-from .._service import Options
+from .. import Controller, Service, StopToken, current_controller
+from .._base import _arguments
+from .._data._service import Options
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
 from ._listen import Server

@@ -9,9 +9,10 @@ from typing import IO, Any, Unpack
 
 import trio
 
-from .. import Service, StopToken, _arguments, current_controller
-from .._log import log
-from .._service import Options
+from .. import Service, StopToken, current_controller
+from .._base import _arguments
+from .._base._log import log
+from .._data._service import Options
 from ._common import named
 from ._process_group import Group, open_group
 from ._systemd import VARIABLES

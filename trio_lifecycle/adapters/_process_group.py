@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from .._forks import keep_from_children, no_fork, release
+from .._base._forks import keep_from_children, no_fork, release
 from ._process_table import find_living, lives_in
 
 # A hard exit runs none of our code, but it does close our end of this shell's input.

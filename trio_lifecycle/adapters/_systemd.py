@@ -11,9 +11,9 @@ from typing import Unpack
 import trio
 
 from .. import Controller, Service, ServiceState, State, StopToken, current_controller
-from .._forks import keep_from_children, no_fork, release
-from .._log import one_line
-from .._service import Options
+from .._base._forks import keep_from_children, no_fork, release
+from .._base._log import one_line
+from .._data._service import Options
 from ._common import named
 
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")

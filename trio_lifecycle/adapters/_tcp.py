@@ -6,8 +6,9 @@ from typing import Unpack
 
 import trio
 
-from .. import Service, StopToken, _arguments
-from .._service import Options
+from .. import Service, StopToken
+from .._base import _arguments
+from .._data._service import Options
 from ._common import check_port, named
 from ._listen import Listeners, Server, resolve_all
 

@@ -11,9 +11,10 @@ from typing import Unpack
 import outcome
 import trio
 
-from .. import Service, StopToken, _arguments
-from .._log import log
-from .._service import Options
+from .. import Service, StopToken
+from .._base import _arguments
+from .._base._log import log
+from .._data._service import Options
 from ._common import named
 
 

@@ -4,7 +4,7 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from .. import _arguments
+from .._base import _arguments
 
 _REAL_WORK = (trio.to_thread.run_sync.__code__, trio.Process.wait.__code__)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 
-from .. import _arguments
-from .._errors import add_note
+from .._base import _arguments
+from .._base._errors import add_note
 from ._trial import run_trial
 
 

@@ -5,8 +5,9 @@ from typing import Any, Unpack
 
 import trio
 
-from .. import Service, StopToken, _arguments
-from .._service import Options
+from .. import Service, StopToken
+from .._base import _arguments
+from .._data._service import Options
 
 
 class Fake(Service[Any]):

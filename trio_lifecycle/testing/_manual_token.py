@@ -4,7 +4,8 @@ from math import inf
 
 import trio
 
-from .. import Shutdown, StopToken, Trigger, _arguments
+from .. import Shutdown, StopToken, Trigger
+from .._base import _arguments
 
 
 class ManualToken(StopToken):

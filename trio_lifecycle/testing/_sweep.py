@@ -7,9 +7,10 @@ from typing import Literal
 import trio
 from trio.lowlevel import Task, disable_ki_protection
 
-from .. import Controller, Report, State, _arguments
-from .._errors import describe
-from .._stacks import position, stacks
+from .. import Controller, Report, State
+from .._base import _arguments
+from .._base._errors import describe
+from .._base._stacks import position, stacks
 from ._trial import run_trial
 
 Interruption = Literal["stop", "cancel"]

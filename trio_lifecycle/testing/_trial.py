@@ -11,7 +11,7 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from .._stacks import stacks
+from .._base._stacks import stacks
 from ._clock import ClockHolder
 from ._seeding import seeded
 

@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import Task
 
 from .. import Controller
-from .._stacks import stacks
+from .._base._stacks import stacks
 
 __all__ = ["run_lifecycle"]
 

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import trio
 
-from ... import Service, StopToken, _arguments
-from ..._call_back import call_back
-from ..._service import Options
+from ... import Service, StopToken
+from ..._base import _arguments
+from ..._base._call_back import call_back
+from ..._data._service import Options
 from .._common import AsgiApp, named
 from .._listen import Server
 

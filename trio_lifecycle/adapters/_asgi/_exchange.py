@@ -11,7 +11,7 @@ from typing import Any
 import trio
 from trio.lowlevel import ParkingLot, checkpoint, checkpoint_if_cancelled
 
-from ..._log import log
+from ..._base._log import log
 from .._common import Message
 from ._site import CUT_OFF, Site
 

@@ -28,7 +28,7 @@ from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.statsd import StatsdLogger
 from hypercorn.trio.worker_context import WorkerContext
 
-from ..._log import logger as our_logger
+from ..._base._log import logger as our_logger
 from ._exchange import Exchange, Request
 from ._tasks import Tasks
 

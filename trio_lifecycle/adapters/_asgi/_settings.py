@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hypercorn import Config
 
-from ..._log import log
+from ..._base._log import log
 from .._listen import Address, Lease, Listeners, parse_bind
 from . import _hypercorn
 

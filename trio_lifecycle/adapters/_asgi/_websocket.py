@@ -4,7 +4,7 @@ from math import inf
 
 import trio
 
-from ..._errors import leaves
+from ..._base._errors import leaves
 from .._common import Message
 from ._exchange import PUSHER_GRACE, Exchange
 from ._site import UNREAD

@@ -5,8 +5,8 @@ from math import inf
 
 import trio
 
-from ..._errors import describe, leaves
-from ..._log import log, one_line
+from ..._base._errors import describe, leaves
+from ..._base._log import log, one_line
 
 _LINES = 10
 _SECONDS = 10.0

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import trio
 
-from ..._inside import Inside
+from ..._core._inside import Inside
 from ._address import Address
 from ._sources import Lease, obtain
 

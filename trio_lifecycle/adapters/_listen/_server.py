@@ -12,7 +12,7 @@ import trio
 from trio.lowlevel import RunVar
 
 from ... import StopToken
-from ..._inside import Inside
+from ..._core._inside import Inside
 from ._activation import activated
 from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts

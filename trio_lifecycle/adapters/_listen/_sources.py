@@ -11,7 +11,7 @@ from functools import partial
 
 import trio
 
-from ... import _forks
+from ..._base import _forks
 from ._activation import activated_for
 from ._address import Address, naming
 

@@ -10,8 +10,8 @@ from typing import Protocol
 import trio
 from trio.lowlevel import Task
 
+from .._data._token import Shutdown
 from ._crew import Crew
-from ._token import Shutdown
 
 
 class SignalHandler(Protocol):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
+from .._base._errors import EXITS, add_note, describe, displaced_by, leaves
+from .._base._log import log, one_line
+from .._data._report import Event, Failure
+from .._data._states import ServiceState, State
 from ._broadcast import Broadcast
-from ._errors import EXITS, add_note, describe, displaced_by, leaves
-from ._log import log, one_line
-from ._report import Event, Failure
-from ._states import ServiceState, State
 
 BODY = "<body>"
 

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ._errors import describe
-from ._log import one_line
+from .._base._errors import describe
+from .._base._log import one_line
 from ._states import ServiceState
 
 if TYPE_CHECKING:

@@ -14,6 +14,9 @@ from ._log import one_line
 
 _MAX_TASKS = 20
 _LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (trio, outcome))
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# These are services like any other, so where they wait is worth showing.
+_SERVICES = tuple(_PACKAGE + name + os.sep for name in ("adapters", "testing"))
 
 
 def family(roots: Iterable[Task]) -> Iterator[tuple[Task, int]]:
@@ -76,5 +79,5 @@ def _own_frames(task: Task) -> list[traceback.FrameSummary]:
         for frame in traceback.StackSummary.extract(task.iter_await_frames(), lookup_lines=False)
         if not frame.filename.startswith(_LIBRARIES)
         and frame.filename != contextlib.__file__
-        and os.path.dirname(frame.filename) != os.path.dirname(__file__)
+        and (frame.filename.startswith(_SERVICES) or not frame.filename.startswith(_PACKAGE))
     ]

@@ -21,7 +21,7 @@ from typing import (
 
 import trio
 
-from . import _arguments
+from .._base import _arguments
 from ._check import Check
 from ._restart import Restart
 from ._token import StopToken

@@ -16,21 +16,21 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
+from .._base._errors import first_exit, split_cancelled
+from .._base._log import logger
+from .._base._stacks import position
+from .._data._report import Interrupted, ServiceStatistics
+from .._data._restart import Streak
+from .._data._service import Spec
+from .._data._states import MOVES, ServiceState, Trigger
+from .._data._token import Shutdown
 from ._attempt import OWNER, Attempt, not_ready_in_time, returned_early
-from ._errors import first_exit, split_cancelled
-from ._log import logger
-from ._report import Interrupted, ServiceStatistics
-from ._restart import Streak
-from ._service import Spec
-from ._stacks import position
-from ._states import MOVES, ServiceState, Trigger
-from ._token import Shutdown
 from ._turn import Turn
 
 if TYPE_CHECKING:
+    from .._health._monitor import Monitor
     from ._crew import Crew
     from ._inside import Kept
-    from ._monitor import Monitor
 
 # Short names, which are also quicker than Enum's attribute look-up.
 PENDING = ServiceState.PENDING

@@ -6,12 +6,12 @@ from typing import Literal
 
 import trio
 
-from ._check import Check, CheckResult, Health
-from ._crew import Crew
-from ._errors import describe
+from .._base._errors import describe
+from .._core._crew import Crew
+from .._core._supervisor import Supervisor
+from .._data._check import Check, CheckResult, Health
+from .._data._states import CheckStatus, State
 from ._monitor import OK, Monitor
-from ._states import CheckStatus, State
-from ._supervisor import Supervisor
 
 View = Literal["readiness", "liveness", "health"]
 

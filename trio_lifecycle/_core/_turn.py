@@ -11,11 +11,11 @@ import outcome
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
+from .._base._call_back import call_back
+from .._base._stacks import position, stacks
+from .._data._token import Shutdown
+from .._rules._budget import Budget
 from ._attempt import OWNER
-from ._budget import Budget
-from ._call_back import call_back
-from ._stacks import position, stacks
-from ._token import Shutdown
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor

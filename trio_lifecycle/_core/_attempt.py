@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
-from ._service import Spec
-from ._token import StopToken
+from .._data._service import Spec
+from .._data._token import StopToken
 
 if TYPE_CHECKING:
-    from ._monitor import Monitor
+    from .._health._monitor import Monitor
     from ._supervisor import Supervisor
 
 # On whose behalf the current task runs.

@@ -8,11 +8,11 @@ from typing import Unpack
 
 import trio
 
-from . import _arguments
-from ._call_back import call_back
-from ._log import log
-from ._service import Options, Service
-from ._token import StopToken
+from .._base import _arguments
+from .._base._call_back import call_back
+from .._base._log import log
+from .._data._service import Options, Service
+from .._data._token import StopToken
 
 
 def periodic(

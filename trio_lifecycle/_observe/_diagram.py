@@ -1,8 +1,8 @@
 """Drawing the order graph as Mermaid text."""
 
-from ._crew import Crew
-from ._log import one_line
-from ._states import ServiceState
+from .._base._log import one_line
+from .._core._crew import Crew
+from .._data._states import ServiceState
 
 _COLOURS = {
     ServiceState.PENDING: "#eeeeee",

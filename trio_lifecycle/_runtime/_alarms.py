@@ -9,7 +9,7 @@ from typing import Protocol
 
 import trio
 
-from ._deadlines import Deadlines
+from .._rules._deadlines import Deadlines
 
 
 class Sleeper(Hashable, Protocol):

@@ -8,16 +8,16 @@ from math import inf
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._base._log import logger
+from .._base._stacks import own_position
+from .._data._report import Report
+from .._data._states import Ending, State, Trigger
+from .._data._token import Shutdown
+from .._observe._ledger import BODY
+from .._rules._budget import Budget
+from .._runtime._refuge import Refuge
 from ._body import Body
-from ._budget import Budget
 from ._crew import Crew
-from ._ledger import BODY
-from ._log import logger
-from ._refuge import Refuge
-from ._report import Report
-from ._stacks import own_position
-from ._states import Ending, State, Trigger
-from ._token import Shutdown
 
 _PROGRESS_EVERY = 3.0
 # What was cancelled at the very deadline gets a few steps, but next to no time, to unwind.

@@ -8,13 +8,13 @@ from typing import Generic, TypeVar
 
 import trio
 
-from . import _arguments
-from ._backoff import Backoff, delay
-from ._call_back import call_back
-from ._deadlines import Deadlines
-from ._errors import describe
-from ._log import log, one_line
-from ._token import StopToken
+from .._base import _arguments
+from .._base._call_back import call_back
+from .._base._errors import describe
+from .._base._log import log, one_line
+from .._data._backoff import Backoff, delay
+from .._data._token import StopToken
+from .._rules._deadlines import Deadlines
 
 K = TypeVar("K", bound=Hashable)
 

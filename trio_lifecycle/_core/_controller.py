@@ -8,22 +8,23 @@ from typing import Any, Self, TypeVar, cast
 import trio
 from trio.lowlevel import currently_ki_protected, enable_ki_protection
 
-from . import _arguments, _health
+from .._base import _arguments
+from .._base._errors import split_cancelled
+from .._base._stacks import is_inside
+from .._data._check import Check, Health
+from .._data._report import Event, Failure, Interrupted, Report, Statistics
+from .._data._service import Service
+from .._data._states import State, Trigger
+from .._data._token import Shutdown, StopToken
+from .._health import _answer
+from .._observe._diagram import diagram
+from .._observe._ledger import BODY
+from .._rules._budget import Budget
 from ._attempt import OWNER
 from ._body import Body
-from ._budget import Budget
-from ._check import Check, Health
 from ._conductor import Conductor
 from ._crew import Crew
-from ._diagram import diagram
-from ._errors import split_cancelled
-from ._ledger import BODY
 from ._remote import Remote, SignalHandler, in_signal_handler
-from ._report import Event, Failure, Interrupted, Report, Statistics
-from ._service import Service
-from ._stacks import is_inside
-from ._states import State, Trigger
-from ._token import Shutdown, StopToken
 
 T = TypeVar("T")
 
@@ -195,17 +196,17 @@ class Controller:
     @enable_ki_protection
     async def readiness(self) -> Health:
         """Tell whether to send it work: it is running, and critical services and checks pass."""
-        return await _health.ask(self._crew, "readiness")
+        return await _answer.ask(self._crew, "readiness")
 
     @enable_ki_protection
     async def liveness(self) -> Health:
         """Tell whether to let the process live: only a ``liveness=True`` check says no."""
-        return await _health.ask(self._crew, "liveness")
+        return await _answer.ask(self._crew, "liveness")
 
     @enable_ki_protection
     async def health(self) -> Health:
         """Return the full view: every service and every check."""
-        return await _health.ask(self._crew, "health")
+        return await _answer.ask(self._crew, "health")
 
     async def _start(self) -> bool:
         """Start the services, and enter the body if they all get ready."""

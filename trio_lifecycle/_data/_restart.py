@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from . import _arguments
+from .._base import _arguments
+from .._base._errors import EXITS, leaves
 from ._backoff import Backoff, delay
-from ._errors import EXITS, leaves
 
 
 @dataclass(frozen=True)

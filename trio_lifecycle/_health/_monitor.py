@@ -9,17 +9,17 @@ import outcome
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
-from ._attempt import OWNER
-from ._call_back import call_back
-from ._check import Check, CheckResult, Degraded
-from ._errors import describe, first_exit, leaves, split_cancelled
-from ._log import one_line
-from ._stacks import position
-from ._states import CheckStatus, State
+from .._base._call_back import call_back
+from .._base._errors import describe, first_exit, leaves, split_cancelled
+from .._base._log import one_line
+from .._base._stacks import position
+from .._core._attempt import OWNER
+from .._data._check import Check, CheckResult, Degraded
+from .._data._states import CheckStatus, State
 
 if TYPE_CHECKING:
-    from ._crew import Crew
-    from ._supervisor import Supervisor
+    from .._core._crew import Crew
+    from .._core._supervisor import Supervisor
 
 OK = CheckResult(CheckStatus.OK)
 _STALE_AFTER_INTERVALS = 3

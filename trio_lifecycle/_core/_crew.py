@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task
 
-from ._alarms import Alarms
+from .._base._errors import describe, first_exit
+from .._base._stacks import is_inside, position, stacks
+from .._data._check import Check
+from .._data._report import ServiceStatistics
+from .._data._service import Service
+from .._data._states import ServiceState, State, Trigger
+from .._data._token import Shutdown, StopToken
+from .._health._monitor import Monitor
+from .._observe._ledger import BODY, Ledger
+from .._rules._budget import Budget
+from .._runtime._alarms import Alarms
 from ._attempt import OWNER
-from ._budget import Budget
-from ._check import Check
-from ._errors import describe, first_exit
 from ._graph import Graph
-from ._ledger import BODY, Ledger
-from ._monitor import Monitor
-from ._report import ServiceStatistics
-from ._service import Service
-from ._stacks import is_inside, position, stacks
-from ._states import ServiceState, State, Trigger
 from ._supervisor import Supervisor
-from ._token import Shutdown, StopToken
 
 if TYPE_CHECKING:
     from ._controller import Controller

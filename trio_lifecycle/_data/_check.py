@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _arguments
+from .._base import _arguments
 from ._states import CheckStatus, State
 
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from . import _arguments
+from .._base import _arguments
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from weakref import WeakSet
 import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
-from ._log import one_line
+from .._base._log import one_line
 from ._states import Trigger
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ never spelled out as edges, whose number would be quadratic.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ._check import Check
-from ._service import Service
+from .._data._check import Check
+from .._data._service import Service
 
 
 class Graph:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._log import log
+from .._base._log import log
 
 
 class Refuge:

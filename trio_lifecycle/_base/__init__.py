@@ -1,0 +1,1 @@
+"""Small tools that know nothing of lifecycles: checking, calling and describing users' objects."""

@@ -1,0 +1,1 @@
+"""What users describe, and what they get back. Nothing here runs a service."""

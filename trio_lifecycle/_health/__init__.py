@@ -1,0 +1,1 @@
+"""Running checks, and adding up their results."""

@@ -1,0 +1,1 @@
+"""The record of what happened, and the ways to look at it."""

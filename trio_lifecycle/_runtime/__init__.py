@@ -1,0 +1,1 @@
+"""What running code needs around it: a clock, alarms, somewhere to spawn, and an agenda."""

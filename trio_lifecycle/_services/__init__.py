@@ -1,0 +1,1 @@
+"""Ready-made services that need nothing but Trio."""
