@@ -150,7 +150,9 @@ def run_tests(folder, tests):
     file, keyword = tests.split()
     path = f"tests/{file if '/' in file else 'test_' + file}.py"
     command = [sys.executable, "-B", "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
-    return subprocess.run(command, cwd=folder, capture_output=True, timeout=120).returncode
+    env = os.environ | {"PYTHONPATH": folder}  # so that child programs get the copy too
+    run = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=120)
+    return run.returncode
 
 
 def trial(mutant):

@@ -1,6 +1,7 @@
 """Running a lifecycle as the whole program."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -65,6 +66,9 @@ async def _main(app: Controller) -> str | int | None:
         raised = error
     report = app.report
     assert report is not None, raised
+    if threading.current_thread() is threading.main_thread():
+        # Trio closes this socket before it unsets it. A signal in between can deadlock Python.
+        signal.set_wakeup_fd(-1)
     _output.give_account(report)
     found = list(leaves(raised)) if raised is not None else []
     for leaf in found:
