@@ -6,8 +6,8 @@ from ._data._check import Check, CheckResult, Degraded, Health
 from ._data._report import Event, Failure, Interrupted, Report, ServiceStatistics, Statistics
 from ._data._restart import Restart
 from ._data._service import Service, job, resource
-from ._data._states import CheckStatus, Ending, ServiceState, State, Trigger
-from ._data._token import Shutdown, StopToken
+from ._data._states import CheckStatus, Ending, ServiceState, Shutdown, State, Trigger
+from ._data._token import StopToken
 from ._program._lifecycle import lifecycle
 from ._program._run import run
 from ._services._periodic import periodic

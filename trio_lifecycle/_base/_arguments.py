@@ -8,6 +8,8 @@ from math import inf
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
+from ._text import text_of
+
 T = TypeVar("T")
 
 _SIGNATURE_OPTIONS: dict[str, Any] = {}
@@ -78,9 +80,10 @@ def name_for(fn: object, name: str | None) -> str:
     if name is None:
         while isinstance(fn, partial):
             fn = fn.func
-        return getattr(fn, "__name__", type(fn).__name__)
+        return text_of(getattr(fn, "__name__", type(fn).__name__))
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
+    name = str.__str__(name)  # a subclass could hash, compare or print in any way it likes
     if not name:
         raise ValueError("name must not be empty; leave it out to use the function's name")
     return name

@@ -1,6 +1,7 @@
 """The library's logger, and the fields that its records carry."""
 
 import logging
+from contextlib import suppress
 
 logger = logging.getLogger("trio_lifecycle")
 
@@ -13,12 +14,13 @@ def log(
     *args: object,
     error: BaseException | None = None,
 ) -> None:
+    """Log a line. A handler that raises, or an error that cannot be printed, harms nothing."""
     extra = {"service": service, "event": event}
-    logger.log(level, message, *args, exc_info=error, extra=extra, stacklevel=2)
-
-
-def one_line(text: str) -> str:
-    """Escape what would break a line or drive a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    # A tuple, since logging would take the truth of an exception, which may be false.
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    try:
+        logger.log(level, message, *args, exc_info=exc_info, extra=extra, stacklevel=2)
+    except Exception:
+        if error is not None:  # the line itself names the error, so it is worth having alone
+            with suppress(Exception):
+                logger.log(level, message, *args, extra=extra, stacklevel=2)

@@ -10,7 +10,7 @@ import outcome
 import trio
 from trio.lowlevel import Task
 
-from ._log import one_line
+from ._text import one_line
 
 _MAX_TASKS = 20
 _LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (trio, outcome))

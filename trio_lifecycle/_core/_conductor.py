@@ -11,8 +11,7 @@ from trio.lowlevel import enable_ki_protection
 from .._base._log import logger
 from .._base._stacks import own_position
 from .._data._report import Report
-from .._data._states import Ending, State, Trigger
-from .._data._token import Shutdown
+from .._data._states import Ending, Shutdown, State, Trigger
 from .._observe._ledger import BODY
 from .._rules._budget import Budget
 from .._runtime._refuge import Refuge

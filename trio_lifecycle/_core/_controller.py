@@ -9,13 +9,13 @@ import trio
 from trio.lowlevel import currently_ki_protected, enable_ki_protection
 
 from .._base import _arguments
-from .._base._errors import split_cancelled
+from .._base._cancelled import split_cancelled
 from .._base._stacks import is_inside
 from .._data._check import Check, Health
 from .._data._report import Event, Failure, Interrupted, Report, Statistics
 from .._data._service import Service
-from .._data._states import State, Trigger
-from .._data._token import Shutdown, StopToken
+from .._data._states import Shutdown, State, Trigger
+from .._data._token import StopToken
 from .._health import _answer
 from .._observe._diagram import diagram
 from .._observe._ledger import BODY

@@ -18,8 +18,8 @@ from .._base._stacks import is_inside, position, stacks
 from .._data._check import Check
 from .._data._report import ServiceStatistics
 from .._data._service import Service
-from .._data._states import ServiceState, State, Trigger
-from .._data._token import Shutdown, StopToken
+from .._data._states import ServiceState, Shutdown, State, Trigger
+from .._data._token import StopToken
 from .._health._monitor import Monitor
 from .._observe._ledger import BODY, Ledger
 from .._rules._budget import Budget

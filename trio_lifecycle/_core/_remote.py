@@ -10,7 +10,7 @@ from typing import Protocol
 import trio
 from trio.lowlevel import Task
 
-from .._data._token import Shutdown
+from .._data._states import Shutdown
 from ._crew import Crew
 
 

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
-from .._base._errors import first_exit, split_cancelled
+from .._base._cancelled import split_cancelled
+from .._base._errors import first_exit
 from .._base._log import logger
 from .._base._stacks import position
 from .._data._report import Interrupted, ServiceStatistics
 from .._data._restart import Streak
 from .._data._service import Spec
-from .._data._states import MOVES, ServiceState, Trigger
-from .._data._token import Shutdown
+from .._data._states import MOVES, ServiceState, Shutdown, Trigger
 from ._attempt import OWNER, Attempt, not_ready_in_time, returned_early
 from ._turn import Turn
 

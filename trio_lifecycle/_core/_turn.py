@@ -13,7 +13,7 @@ from trio.lowlevel import Task, enable_ki_protection
 
 from .._base._call_back import call_back
 from .._base._stacks import position, stacks
-from .._data._token import Shutdown
+from .._data._states import Shutdown
 from .._rules._budget import Budget
 from ._attempt import OWNER
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ._check import CheckResult
-from ._states import Ending, ServiceState, State
+from ._states import Ending, ServiceState, Shutdown, State
 from ._timeline import timeline
-from ._token import Shutdown
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """The states of things, and the moves between them."""
 
+from dataclasses import dataclass
 from enum import Enum
+
+from .._base._text import one_line
 
 
 class State(Enum):
@@ -72,6 +75,19 @@ class Trigger(Enum):
     COMPLETED = "completed"
     #: Only this service is stopping: its lifecycle goes on.
     RESTART = "restart"
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    """Why something is stopping."""
+
+    #: The kind of cause.
+    trigger: Trigger
+    #: Its details, for people.
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return self.trigger.value + (f" ({one_line(self.reason)})" if self.reason else "")
 
 
 class Ending(Enum):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .._base._errors import describe
-from .._base._log import one_line
+from .._base._text import one_line
 from ._states import ServiceState
 
 if TYPE_CHECKING:

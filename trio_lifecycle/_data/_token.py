@@ -1,7 +1,6 @@
 """The request to stop, as a service sees it."""
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from math import inf
 from typing import Generic, Self, TypeVar
 from weakref import WeakSet
@@ -9,23 +8,10 @@ from weakref import WeakSet
 import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
-from .._base._log import one_line
-from ._states import Trigger
+from .._base._text import text_of
+from ._states import Shutdown, Trigger
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Shutdown:
-    """Why something is stopping."""
-
-    #: The kind of cause.
-    trigger: Trigger
-    #: Its details, for people.
-    reason: str = ""
-
-    def __str__(self) -> str:
-        return self.trigger.value + (f" ({one_line(self.reason)})" if self.reason else "")
 
 
 class StopToken:
@@ -101,7 +87,7 @@ class StopToken:
     @enable_ki_protection
     def note_cut_short(self, why: str) -> None:
         """Say that the service had to drop work: this is logged, and the report is not clean."""
-        self._on_cut_short(str(why))
+        self._on_cut_short(text_of(why))
 
     def _fire(self, cause: Shutdown, deadline: float) -> None:
         """Fire it, or if it has fired, only bring its deadline forward."""

@@ -10,9 +10,10 @@ import trio
 from trio.lowlevel import Task, enable_ki_protection
 
 from .._base._call_back import call_back
-from .._base._errors import describe, first_exit, leaves, split_cancelled
-from .._base._log import one_line
+from .._base._cancelled import split_cancelled
+from .._base._errors import describe, first_exit, leaves
 from .._base._stacks import position
+from .._base._text import one_line
 from .._core._attempt import OWNER
 from .._data._check import Check, CheckResult, Degraded
 from .._data._states import CheckStatus, State

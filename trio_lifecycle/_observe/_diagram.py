@@ -1,6 +1,6 @@
 """Drawing the order graph as Mermaid text."""
 
-from .._base._log import one_line
+from .._base._text import one_line
 from .._core._crew import Crew
 from .._data._states import ServiceState
 

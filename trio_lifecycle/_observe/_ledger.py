@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from .._base._errors import EXITS, add_note, describe, displaced_by, leaves
-from .._base._log import log, one_line
+from .._base._cancelled import displaced_by
+from .._base._errors import EXITS, add_note, describe, leaves
+from .._base._log import log
+from .._base._text import one_line
 from .._data._report import Event, Failure
 from .._data._states import ServiceState, State
 from ._broadcast import Broadcast

@@ -15,8 +15,7 @@ from typing import Any
 import trio
 
 from .._core._remote import Remote
-from .._data._states import Trigger
-from .._data._token import Shutdown
+from .._data._states import Shutdown, Trigger
 
 # A terminal signals a whole process group, and wrappers forward what they get.
 _SAME_SIGNAL_WITHIN = 0.5

@@ -11,7 +11,8 @@ import trio
 from .._base import _arguments
 from .._base._call_back import call_back
 from .._base._errors import describe
-from .._base._log import log, one_line
+from .._base._log import log
+from .._base._text import one_line
 from .._data._backoff import Backoff, delay
 from .._data._token import StopToken
 from .._rules._deadlines import Deadlines

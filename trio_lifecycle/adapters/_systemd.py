@@ -12,7 +12,7 @@ import trio
 
 from .. import Controller, Service, ServiceState, State, StopToken, current_controller
 from .._base._forks import keep_from_children, no_fork, release
-from .._base._log import one_line
+from .._base._text import one_line
 from .._data._service import Options
 from ._common import named
 

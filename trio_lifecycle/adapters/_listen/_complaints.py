@@ -6,7 +6,8 @@ from math import inf
 import trio
 
 from ..._base._errors import describe, leaves
-from ..._base._log import log, one_line
+from ..._base._log import log
+from ..._base._text import one_line
 
 _LINES = 10
 _SECONDS = 10.0

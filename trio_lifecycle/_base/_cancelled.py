@@ -1,0 +1,43 @@
+"""Telling Trio's cancellation from the real errors that may come out with it."""
+
+import trio
+
+from ._errors import is_a, leaves, members
+
+# Trio's own locks and pipes wait while they handle these.
+_MEANS_WAIT = (trio.WouldBlock, BlockingIOError)
+
+
+def split_cancelled(
+    error: BaseException | None,
+) -> tuple[BaseException | None, BaseException | None]:
+    """Return the part that is cancellation, and the rest."""
+    if error is None or not _has_cancelled(error):
+        return None, error
+    if not is_a(error, BaseExceptionGroup):
+        return error, None
+    try:
+        return BaseExceptionGroup.split(error, trio.Cancelled)  # type: ignore[arg-type]
+    except Exception:  # a subclass of the user's takes part in that, and may raise
+        return split_cancelled(BaseExceptionGroup("", list(leaves(error))))
+
+
+def displaced_by(cancelled: BaseException) -> list[BaseException]:
+    """Return the errors that were on their way out when `cancelled` replaced them."""
+    found: list[BaseException] = []
+    seen: set[int] = set()
+    todo: list[BaseException | None] = [cancelled]
+    while todo:
+        error = todo.pop()
+        if error is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        if _has_cancelled(error):
+            todo += [*members(error), error.__context__]
+        elif not is_a(error, _MEANS_WAIT):
+            found.append(error)
+    return found
+
+
+def _has_cancelled(error: BaseException) -> bool:
+    return any(type(leaf) is trio.Cancelled for leaf in leaves(error))
