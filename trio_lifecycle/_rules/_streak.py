@@ -1,0 +1,46 @@
+"""Deciding whether a failed service gets another run, and after how long."""
+
+from .._base._errors import EXITS, is_a, leaves
+from .._data._backoff import delay
+from .._data._restart import Restart
+
+
+class Streak:
+    """One service's failures in a row, judged by its restart policy."""
+
+    __slots__ = ("_count", "_healthy_since", "backoff", "due_at", "policy")
+
+    def __init__(self, policy: Restart) -> None:
+        self.policy = policy
+        self._count = 0
+        self._healthy_since: float | None = None
+        #: From a failure that is granted a restart until that launch, the seconds to wait.
+        self.backoff: float | None = None
+        self.due_at = 0.0
+
+    def covers(self, error: BaseException) -> bool:
+        on = self.policy.on
+        return all(is_a(leaf, on) and not is_a(leaf, EXITS) for leaf in leaves(error))
+
+    def healthy(self, now: float) -> None:
+        if self._healthy_since is None:
+            self._healthy_since = now
+
+    def unhealthy(self, now: float) -> None:
+        if self._healthy_since is not None and now - self._healthy_since >= self.policy.reset_after:
+            self._count = 0
+        self._healthy_since = None
+
+    def grant_restart(self, now: float) -> float | None:
+        """Count a failure. Return the backoff, or None if the limit has been reached."""
+        self.unhealthy(now)
+        if self.backoff is None:  # a run that fails twice, say on its way out, counts once
+            if self._count == self.policy.limit:
+                return None
+            self.backoff = delay(self.policy.backoff, self._count)
+            self._count += 1
+        self.start_backoff(now)
+        return self.backoff
+
+    def start_backoff(self, now: float) -> None:
+        self.due_at = now + (self.backoff or 0)
