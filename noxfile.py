@@ -37,8 +37,9 @@ def oldest(session):
 
 @nox.session
 def lint(session):
-    """Run ruff on all code."""
-    session.install("ruff")
+    """Run ruff on all code, and check that imports point one way."""
+    session.install("ruff", "import-linter")
+    session.run("lint-imports", "--no-cache")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
 

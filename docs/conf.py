@@ -5,7 +5,14 @@ from pathlib import Path
 
 from docutils import nodes
 
-from trio_lifecycle._data._states import MOVES
+import trio_lifecycle.adapters
+import trio_lifecycle.testing  # noqa: F401
+from trio_lifecycle._base._public import ORIGINS
+from trio_lifecycle._rules._machine import visible_moves
+
+# Sphinx finds the comments on attributes only in the module that has their source.
+for public, module in ORIGINS.items():
+    public.__module__ = module
 
 project = "trio_lifecycle"
 copyright = "The trio_lifecycle contributors"
@@ -22,8 +29,9 @@ _TRIO_IO = ("Process", "SocketListener", "SocketStream", "open_tcp_listeners")
 
 
 def draw_states(app):
-    edges = "".join(f"{old.name} -> {new.name};" for old, moves in MOVES.items() for new in moves)
-    ends = "".join(f"{state.name} [peripheries=2];" for state, moves in MOVES.items() if not moves)
+    moves = visible_moves()
+    edges = "".join(sorted(f"{old.name} -> {new.name};" for old in moves for new in moves[old]))
+    ends = "".join(f"{state.name} [peripheries=2];" for state in moves if not moves[state])
     path = Path(app.srcdir, "_build", "states.dot")
     path.parent.mkdir(exist_ok=True)
     path.write_text(f"digraph {{ node [shape=box, style=rounded, fontname=sans]; {ends}{edges} }}")

@@ -10,7 +10,6 @@ import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle._data._states import MOVES
 from trio_lifecycle.prometheus import LifecycleCollector
 from trio_lifecycle.testing import fake
 
@@ -183,14 +182,6 @@ async def test_statistics_and_events():
     with pytest.raises(TypeError):
         snapshot.services["b"] = None
     assert pickle.loads(pickle.dumps(app.report.cause)) == app.report.cause
-
-
-def test_every_state_can_be_reached_and_can_end():
-    assert set(MOVES) == set(tl.ServiceState)
-    assert {to for moves in MOVES.values() for to in moves} == set(MOVES) - {
-        tl.ServiceState.PENDING
-    }
-    assert all(not moves or any(not MOVES[to] for to in moves) for moves in MOVES.values())
 
 
 @explored(1)

@@ -1,12 +1,14 @@
 """Start Trio services in order, keep them healthy, and stop them in order within a budget."""
 
+from ._base._public import publish as _publish
 from ._core._controller import Controller, current_controller
 from ._data._backoff import Backoff
 from ._data._check import Check, CheckResult, Degraded, Health
-from ._data._report import Event, Failure, Interrupted, Report, ServiceStatistics, Statistics
+from ._data._report import Interrupted, Report
 from ._data._restart import Restart
-from ._data._service import Service, job, resource
+from ._data._service import Options, Service, job, resource
 from ._data._states import CheckStatus, Ending, ServiceState, Shutdown, State, Trigger
+from ._data._statistics import Event, Failure, ServiceStatistics, Statistics
 from ._data._token import StopToken
 from ._program._lifecycle import lifecycle
 from ._program._run import run
@@ -25,6 +27,7 @@ __all__ = [
     "Failure",
     "Health",
     "Interrupted",
+    "Options",
     "Report",
     "Restart",
     "Service",
@@ -43,3 +46,5 @@ __all__ = [
     "resource",
     "run",
 ]
+
+_publish(globals(), __all__)

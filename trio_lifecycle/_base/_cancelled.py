@@ -1,5 +1,7 @@
 """Telling Trio's cancellation from the real errors that may come out with it."""
 
+from typing import cast
+
 import trio
 
 from ._errors import is_a, leaves, members
@@ -17,7 +19,7 @@ def split_cancelled(
     if not is_a(error, BaseExceptionGroup):
         return error, None
     try:
-        return BaseExceptionGroup.split(error, trio.Cancelled)  # type: ignore[arg-type]
+        return cast(BaseExceptionGroup[BaseException], error).split(trio.Cancelled)
     except Exception:  # a subclass of the user's takes part in that, and may raise
         return split_cancelled(BaseExceptionGroup("", list(leaves(error))))
 

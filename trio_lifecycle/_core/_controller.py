@@ -1,6 +1,4 @@
-"""The public face of a lifecycle, and the sequence of its life."""
-
-from __future__ import annotations
+"""The public face of a lifecycle."""
 
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, TypeVar, cast
@@ -11,25 +9,28 @@ from trio.lowlevel import currently_ki_protected, enable_ki_protection
 from .._base import _arguments
 from .._base._cancelled import split_cancelled
 from .._base._stacks import is_inside
+from .._base._text import text_of
 from .._data._check import Check, Health
-from .._data._report import Event, Failure, Interrupted, Report, Statistics
+from .._data._report import Interrupted, Report
 from .._data._service import Service
 from .._data._states import Shutdown, State, Trigger
+from .._data._statistics import Event, Failure, Statistics
 from .._data._token import StopToken
 from .._health import _answer
 from .._observe._diagram import diagram
-from .._observe._ledger import BODY
+from .._observe._record import BODY
 from .._rules._budget import Budget
-from ._attempt import OWNER
+from .._rules._order import edges
+from .._runtime._runtime import OWNER
 from ._body import Body
-from ._conductor import Conductor
-from ._crew import Crew
 from ._remote import Remote, SignalHandler, in_signal_handler
+from ._sequence import Sequence
+from ._supervisor import Supervisor
 
 T = TypeVar("T")
 
 
-def current_controller() -> Controller:
+def current_controller() -> "Controller":
     """Return the innermost controller, from any task of a service, callback or probe."""
     owner = OWNER.get()
     if owner is None:
@@ -37,7 +38,7 @@ def current_controller() -> Controller:
             "current_controller() was called outside any service; "
             "in the body of a block, write `async with lifecycle(...) as app`"
         )
-    return owner.crew.controller
+    return cast(Controller, owner.runtime.controller)
 
 
 class Controller:
@@ -57,14 +58,17 @@ class Controller:
         _signals: SignalHandler,
         /,
     ) -> None:
-        self._crew = Crew(self, _services, _checks, _timeout, self._on_deadline)
+        self._supervisor = Supervisor(self, _services, _checks, _timeout)
+        self._record = self._supervisor.record
+        self._stopper = self._supervisor.stopper
+        self._stopper.on_deadline = self._on_deadline
         self._body = Body()
         self._signals = _signals
-        self._conductor = Conductor(self._crew, self._body, _drain_delay, self._signals.restore)
-        self._remote = Remote(self._crew)
+        self._sequence = Sequence(self._supervisor, self._body, _drain_delay, self._signals.restore)
+        self._remote = Remote(self._supervisor)
 
     def __repr__(self) -> str:
-        return f"<Controller of {len(self._crew.supervisors)} services, {self.state.value}>"
+        return f"<Controller of {len(self._record.entries)} services, {self.state.value}>"
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
@@ -86,7 +90,7 @@ class Controller:
 
     @enable_ki_protection
     async def run(
-        self, *, task_status: trio.TaskStatus[Controller] = trio.TASK_STATUS_IGNORED
+        self, *, task_status: trio.TaskStatus["Controller"] = trio.TASK_STATUS_IGNORED
     ) -> Report:
         """Run until shutdown, and return the report, even after an interrupted start.
 
@@ -95,7 +99,7 @@ class Controller:
         """
         if self.state is not State.NEW:
             self._refuse_insiders("run")
-            await self._crew.start_is_over.wait()
+            await self._supervisor.start_is_over.wait()
             task_status.started(self)
             return await self.wait()
         try:
@@ -113,7 +117,7 @@ class Controller:
         """
         # Under protection we may be a log handler that has cut into our own bookkeeping.
         cuts_in = currently_ki_protected() or in_signal_handler()
-        self._stop(Shutdown(Trigger.STOP, str(reason)), cuts_in=cuts_in)
+        self._stop(Shutdown(Trigger.STOP, text_of(reason)), cuts_in=cuts_in)
 
     @enable_ki_protection
     def _stop(self, cause: Shutdown, *, cuts_in: bool) -> None:
@@ -121,7 +125,7 @@ class Controller:
             self._body.note_stop_call()
             if not cuts_in:
                 self._body.update()
-                self._crew.trigger(cause)
+                self._stopper.trigger(cause)
         self._remote.stop_soon(cause)
 
     @enable_ki_protection
@@ -133,29 +137,29 @@ class Controller:
         """
         self._refuse_insiders("wait")
         with self._body.waiting():
-            await self._conductor.stopped.wait()
+            await self._sequence.stopped.wait()
         return cast(Report, self.report)
 
     async def wait_unwound(self) -> Report:
         """Like :meth:`wait`, but also wait for abandoned work, however long that takes."""
         report = await self.wait()
-        await self._crew.unwound.wait()
+        await self._supervisor.runtime.unwound.wait()
         return report
 
     @property
     def state(self) -> State:
         """Where it is."""
-        return self._crew.state
+        return self._record.state
 
     @property
     def token(self) -> StopToken:
         """A token that fires the moment shutdown is triggered."""
-        return self._crew.token
+        return self._stopper.token
 
     @property
     def report(self) -> Report | None:
         """The report; ``None`` until ``STOPPED``."""
-        return self._conductor.report
+        return self._sequence.report
 
     def value(self, service: Service[T]) -> T:
         """Return the current value of a service. A job keeps its result after the end.
@@ -165,69 +169,74 @@ class Controller:
             RuntimeError: If it has no value now.
         """
         _arguments.instance("the argument of value()", service, Service)
-        if service not in self._crew.graph.index:
+        place = self._supervisor.roster.places.get(service)
+        if place is None:
             raise LookupError(f"{service.name!r} is not one of this lifecycle's services")
-        supervisor = self._crew.supervisors[self._crew.graph.index[service]]
-        if not (supervisor.finished or (supervisor.busy and supervisor.ready_at is not None)):
-            raise RuntimeError(f"{service.name!r} has no value: it is {supervisor.state.value}")
-        return cast(T, supervisor.value)
+        if not place.runner.has_value:
+            raise RuntimeError(f"{service.name!r} has no value: it is {place.state.value}")
+        return cast(T, place.runner.value)
 
     @enable_ki_protection
     def errors(self) -> trio.MemoryReceiveChannel[Failure]:
         """Return a new channel of errors from now on. It closes when the shutdown completes."""
-        return self._crew.ledger.failures.subscribe()
+        return self._record.failures.subscribe()
 
     @enable_ki_protection
     def events(self) -> trio.MemoryReceiveChannel[Event]:
         """Return a new channel of state changes from now on. It closes like :meth:`errors`."""
-        return self._crew.ledger.events.subscribe()
+        return self._record.events.subscribe()
 
     def statistics(self) -> Statistics:
         """Return a snapshot. It may be taken from any thread."""
-        crew = self._crew
-        checks = {m.name: result for m in crew.monitors if (result := m.result())}
-        dropped = crew.ledger.events.dropped + crew.ledger.failures.dropped
-        return Statistics(crew.state, crew.statistics(), MappingProxyType(checks), dropped)
+        record = self._record
+        monitors = (monitor for monitor, _ in _answer.checks_of(self._supervisor))
+        checks = {monitor.name: result for monitor in monitors if (result := monitor.result())}
+        dropped = record.events.dropped + record.failures.dropped
+        return Statistics(record.state, record.statistics(), MappingProxyType(checks), dropped)
 
     def diagram(self) -> str:
         """Return the order graph, with each service's state, as a Mermaid flowchart."""
-        return diagram(self._crew)
+        runners = self._supervisor.services
+        index = {runner.node: i for i, runner in enumerate(runners)}
+        held = {(p.node, runner.node) for runner in runners for p in runner.providers.values()}
+        arrows = ((index[a], index[b], (a, b) in held) for a, b in edges(index))
+        return diagram([runner.place for runner in runners], arrows)
 
     @enable_ki_protection
     async def readiness(self) -> Health:
         """Tell whether to send it work: it is running, and critical services and checks pass."""
-        return await _answer.ask(self._crew, "readiness")
+        return await _answer.ask(self._supervisor, self.token, "readiness")
 
     @enable_ki_protection
     async def liveness(self) -> Health:
         """Tell whether to let the process live: only a ``liveness=True`` check says no."""
-        return await _answer.ask(self._crew, "liveness")
+        return await _answer.ask(self._supervisor, self.token, "liveness")
 
     @enable_ki_protection
     async def health(self) -> Health:
         """Return the full view: every service and every check."""
-        return await _answer.ask(self._crew, "health")
+        return await _answer.ask(self._supervisor, self.token, "health")
 
     async def _start(self) -> bool:
         """Start the services, and enter the body if they all get ready."""
-        crew = self._crew
-        if crew.state is not State.NEW:
+        supervisor = self._supervisor
+        if supervisor.state is not State.NEW:
             raise RuntimeError(
                 "a controller runs once: call lifecycle(...) again, with the same services "
                 "if you like, or join this one with `await app.wait()`"
             )
         self._signals.check()
-        crew.enter()
+        supervisor.enter()
         self._remote.connect()
         self._signals.install(self._remote)
         self._nursery_manager = trio.open_nursery()
         nursery = await self._nursery_manager.__aenter__()
-        nursery.start_soon(self._conductor.conduct, nursery, name="trio_lifecycle conductor")
+        nursery.start_soon(self._sequence.run, nursery, name="trio_lifecycle sequence")
         try:
-            await crew.start_is_over.wait()
+            await supervisor.start_is_over.wait()
         except BaseException as raised:
             await self._finish(raised, interrupted=True)
-        if crew.cause is not None and crew.cause.trigger is not Trigger.COMPLETED:
+        if self.token.cause is not None and self.token.cause.trigger is not Trigger.COMPLETED:
             return False
         self._body.enter()
         return True
@@ -236,24 +245,24 @@ class Controller:
         self, raised: BaseException | None, *, interrupted: bool, cancelled_by_us: bool = False
     ) -> None:
         """See the shutdown through, and raise what the block must raise."""
-        crew, conductor = self._crew, self._conductor
+        sequence = self._sequence
         cancelled, error = split_cancelled(raised)
         if cancelled is not None:
-            crew.ledger.displaced(BODY, cancelled)
+            self._record.displaced(BODY, cancelled)
         if error is not None:
-            conductor.body_failed(error)
-        conductor.complete()
-        while not conductor.stopped.is_set():
+            sequence.body_failed(error)
+        sequence.complete()
+        while not sequence.stopped.is_set():
             try:
                 with trio.CancelScope(shield=True):
-                    await conductor.stopped.wait()
+                    await sequence.stopped.wait()
             except KeyboardInterrupt as interrupt:  # Trio delivers it through any shield
-                conductor.interrupted(interrupt)
+                sequence.interrupted(interrupt)
         try:
             await self._nursery_manager.__aexit__(None, None, None)
         except BaseExceptionGroup as group:
-            conductor.body_failed(group)
-        if (to_raise := crew.ledger.exception()) is not None:
+            sequence.body_failed(group)
+        if (to_raise := self._record.exception()) is not None:
             if to_raise is raised:
                 raise raised
             raise to_raise from to_raise.__cause__
@@ -265,7 +274,7 @@ class Controller:
 
     def _refuse_insiders(self, method: str) -> None:
         owner = OWNER.get()
-        if owner is None or self._crew not in owner.crew.lineage():
+        if owner is None or self._supervisor.runtime not in owner.runtime.lineage():
             return
         # A task that a service put in someone else's nursery is not waited for.
         if any(is_inside(trio.lowlevel.current_task(), task) for task in owner.tasks):
@@ -275,5 +284,5 @@ class Controller:
             )
 
     def _on_deadline(self, budget: Budget) -> None:
-        self._remote.on_deadline(budget.deadline - self._crew.now())
-        self._conductor.follow(budget)
+        self._remote.on_deadline(budget.deadline - self._record.now())
+        self._sequence.follow(budget)

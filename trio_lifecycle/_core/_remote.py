@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Protocol
@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import Task
 
 from .._data._states import Shutdown
-from ._crew import Crew
+from ._supervisor import Supervisor
 
 
 class SignalHandler(Protocol):
@@ -29,8 +29,9 @@ class Remote:
     only leave a note, and ask the loop to act on it.
     """
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._stopper = supervisor.stopper
         self._loop: trio.lowlevel.TrioToken | None = None
         self._early: Shutdown | None = None
         #: Called on the loop with the seconds that the budget has left, whenever that shrinks.
@@ -42,7 +43,7 @@ class Remote:
         """The lifecycle is starting, in the current task."""
         self._loop = trio.lowlevel.current_trio_token()
         if self._early is not None:
-            self._crew.trigger(self._early)
+            self._stopper.trigger(self._early)
 
     def is_on_the_loop(self) -> bool:
         return trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is self._loop
@@ -50,21 +51,21 @@ class Remote:
     def stop_soon(self, cause: Shutdown) -> None:
         # Written before `_loop` is read; `connect` does the reverse, so one sees the other.
         self._early = self._early or cause
-        crew = self._crew
-        if self._loop is None or crew.cause is not None or crew.pending is not None:
+        countdown, stopper = self._supervisor.countdown, self._stopper
+        if self._loop is None or countdown.cause is not None or stopper.pending is not None:
             return
-        crew.pending = cause, crew.now()
-        self.on_request(crew.timeout)
-        self._soon(crew.trigger, cause)
+        stopper.pending = cause, self._supervisor.runtime.now()
+        self.on_request(countdown.timeout)
+        self._soon(stopper.trigger, cause)
 
     def force_soon(self, why: str) -> None:
         """End the budget."""
         self.on_request(0)
-        self._soon(self._crew.force, why)
+        self._soon(self._stopper.force, why)
 
-    def still_running(self) -> Iterator[tuple[str, list[Task]]]:
+    def still_running(self) -> Iterator[tuple[str, Sequence[Task]]]:
         """Yield the services and checks that have tasks."""
-        return iter(self._crew.running())
+        return self._stopper.still_running()
 
     def _soon(self, fn: Callable[..., None], *args: object) -> None:
         if self._loop is not None:

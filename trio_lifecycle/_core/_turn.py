@@ -1,79 +1,103 @@
-"""One service's turn to stop: token, callback, graceful wait, cancellation, unwinding."""
+"""One turn to stop: token, callback, graceful wait, cancellation, unwinding."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import outcome
 import trio
 from trio.lowlevel import Task, enable_ki_protection
 
 from .._base._call_back import call_back
+from .._base._cancelled import split_cancelled
 from .._base._stacks import position, stacks
+from .._data._service import Spec
 from .._data._states import Shutdown
+from .._data._token import StopToken
 from .._rules._budget import Budget
-from ._attempt import OWNER
-
-if TYPE_CHECKING:
-    from ._supervisor import Supervisor
+from .._rules._order import Node
+from .._runtime._runtime import OWNER, Runtime
+from ._countdown import Countdown
 
 _REASON = "its turn to stop has come"
 _LEFT_BEHIND = "the others had to go on without it"
 
 
-class Turn:
-    __slots__ = (
-        "_cancel_at",
-        "_graceful",
-        "_move_on_at",
-        "_patient",
-        "_supervisor",
-        "callback_scope",
-        "callback_task",
-        "cause",
-        "overdue",
-    )
+class Stoppable(Protocol):
+    """The run that a turn stops. It may have ended already, and be owed only its callback."""
 
-    def __init__(self, supervisor: Supervisor, cause: Shutdown, *, graceful: bool) -> None:
-        self._supervisor = supervisor
-        self._graceful = graceful
-        # True while the callback and the graceful wait still have time.
-        self._patient = graceful
+    task: Task | None
+    scope: trio.CancelScope
+    token: StopToken | None
+
+    @property
+    def subtrees(self) -> Collection[Any]: ...
+    def let_leave(self) -> None: ...
+
+
+class Taker(Protocol):
+    """The service whose turn it is."""
+
+    runtime: Runtime
+    countdown: Countdown
+    spec: Spec
+    node: Node
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def tasks(self) -> Sequence[Task]: ...
+    def advance(self) -> None: ...
+    def cut_short(self, why: str, stacks: str = "", *, again: bool = False) -> None: ...
+    def on_callback_ended(self, raised: BaseException | None, scope: trio.CancelScope) -> None: ...
+
+
+class Turn:
+    """Takes a run through the steps of a stop, against two deadlines.
+
+    Until the first it is *patient*: the callback and the graceful wait may go on. Then the run is
+    cancelled. At the second the turn is *overdue*, and the other services stop waiting for it.
+    """
+
+    __slots__ = (
+        "_cancel_at", "_graceful", "_is_patient", "_move_on_at", "_run", "_taker",
+        "callback_scope", "callback_task", "cause", "is_overdue",
+    )  # fmt: skip
+
+    def __init__(self, taker: Taker, run: Stoppable, cause: Shutdown, *, graceful: bool) -> None:
+        self._taker = taker
+        self._run = run
+        self._graceful = self._is_patient = graceful
         self._cancel_at = self._move_on_at = inf
         self.cause = cause
-        self.callback_scope: trio.CancelScope | None = None  # only while the callback runs
+        #: This exists only while the callback runs.
+        self.callback_scope: trio.CancelScope | None = None
         self.callback_task: Task | None = None
-        # Its time is used up, so others need not wait for it.
-        self.overdue = False
+        self.is_overdue = False
 
     @property
     def deadline(self) -> float:
-        return self._cancel_at if self._patient else self._move_on_at
+        return self._cancel_at if self._is_patient else self._move_on_at
 
-    def begin(self, now: float, callback: Callable[..., object] | None) -> None:
-        supervisor = self._supervisor
-        crew = supervisor.crew
-        attempt = supervisor.attempt
-        simple = not (self._graceful or callback or supervisor.subtrees)
-        if simple and attempt and not attempt.token and crew.has_time(now):
-            # Most end within a step. The crew gives deadlines to any that are left at the reserve.
-            attempt.scope.cancel(_REASON)
+    def begin(self, now: float, callback: Callable[[], object] | None) -> None:
+        taker, run = self._taker, self._run
+        budget = taker.countdown.budget
+        is_plain = not (self._graceful or callback is not None or run.subtrees or run.token)
+        if is_plain and budget is not None and now < budget.reserve_starts:
+            # Such a run nearly always ends within a step, so it is spared the cost of an alarm.
+            # If it is still there when the reserve starts, `tighten` gives it its deadlines.
+            run.scope.cancel(_REASON)
             return
-        if crew.budget is not None:
-            cancel_at, self._move_on_at = crew.budget.slot(now, supervisor.depth)
-        else:  # a planned restart, with a budget of its own
-            cancel_at, self._move_on_at = Budget(now, now + crew.timeout, 1).slot(now, 0)
-        self._cancel_at = min(cancel_at, now + supervisor.spec.stop_timeout)
+        if budget is not None:
+            cancel_at, self._move_on_at = budget.slot(now, taker.node.depth)
+        else:  # a planned stop has a budget of its own
+            cancel_at, self._move_on_at = Budget(now, now + taker.countdown.timeout, 1).slot(now, 0)
+        self._cancel_at = min(cancel_at, now + taker.spec.stop_timeout)
         if callback is not None:
-            self._patient = True
+            self._is_patient = True
             self.callback_scope = trio.CancelScope(shield=True)
-            name = f"{supervisor.name} (stop callback)"
-            if supervisor.spec.stop_takes_value:
-                callback = partial(callback, supervisor.value)
-            crew.spawn(self._call_back, callback, self.callback_scope, name=name)
+            name = f"{taker.name} (stop callback)"
+            taker.runtime.spawn(self._call_back, callback, self.callback_scope, name=name)
         self._announce()
         if callback is None:
             self._after_callback()
@@ -81,68 +105,88 @@ class Turn:
     def tighten(self, cancel_at: float, move_on_at: float) -> None:
         self._cancel_at = min(self._cancel_at, cancel_at)
         self._move_on_at = min(self._move_on_at, move_on_at)
-        if not self.overdue:
+        if not self.is_overdue:
             self._announce()
 
+    def run_out(self) -> None:
+        """Pass both deadlines at once, since the budget is over."""
+        if self._is_patient:
+            self._lose_patience_at_deadline()
+        if not self.is_overdue:
+            self._become_overdue()
+
     def on_alarm(self) -> None:
-        supervisor = self._supervisor
-        if self._patient:
-            what = "graceful wait" if self.callback_scope is None else "stop callback"
-            supervisor.cut_short(f"its {what} ran out of time at {position(supervisor.tasks)}")
-            self._lose_patience()
-            return
-        self.overdue = True
-        budget = supervisor.crew.budget
+        if self._is_patient:
+            self._lose_patience_at_deadline()
+        elif not self.is_overdue:
+            self._become_overdue()
+            self._taker.runtime.settle(self._taker)
+
+    def _lose_patience_at_deadline(self) -> None:
+        taker = self._taker
+        what = "graceful wait" if self.callback_scope is None else "stop callback"
+        where = f" at {position(taker.tasks)}" if taker.runtime.record.will_log("cut_short") else ""
+        taker.cut_short(f"its {what} ran out of time{where}")
+        self._lose_patience()
+
+    def _become_overdue(self) -> None:
+        self.is_overdue = True
+        taker = self._taker
+        budget = taker.countdown.budget
         if budget is None:
             why = "it ignores cancellation, and cannot restart until it has ended"
-            supervisor.note_cut_short(why, stacks(supervisor.tasks))
+            taker.cut_short(why, stacks(taker.tasks), again=True)
         elif self._move_on_at < budget.deadline:
-            supervisor.note_cut_short(_LEFT_BEHIND, stacks(supervisor.tasks))
-        elif supervisor.depth > 0:  # if it is really stuck, its stack is about to be logged
-            supervisor.cut_short(_LEFT_BEHIND)
-        supervisor.crew.settle(supervisor.index)
+            is_logged = taker.runtime.record.will_log("cut_short")
+            taker.cut_short(_LEFT_BEHIND, stacks(taker.tasks) if is_logged else "", again=True)
+        elif taker.node.depth > 0:  # if it is really stuck, its stack is about to be logged
+            taker.cut_short(_LEFT_BEHIND)
 
     def _announce(self) -> None:
         """Give the deadlines to all who go by them."""
-        supervisor = self._supervisor
-        if supervisor.attempt is not None and supervisor.attempt.token is not None:
-            supervisor.attempt.token._fire(self.cause, self._cancel_at)
+        run = self._run
+        if run.token is not None and run.task is not None:
+            run.token._fire(self.cause, self._cancel_at)
         if self.callback_scope is not None:
             self.callback_scope.deadline = self._cancel_at
-        supervisor.crew.alarms.set(self, self.deadline)
-        for subtree in supervisor.subtrees:
+        self._set_alarm()
+        for subtree in list(run.subtrees):
             subtree.follow_host()
 
+    def _set_alarm(self) -> None:
+        # At the end of the budget all turns run out together, which needs no alarm for each.
+        budget = self._taker.countdown.budget
+        if budget is None or self.deadline < budget.deadline:
+            self._taker.runtime.alarms.set(self, self.deadline)
+        else:
+            self._taker.runtime.alarms.clear(self)
+
     def _after_callback(self) -> None:
-        attempt = self._supervisor.attempt
-        if attempt is None:
+        if self._run.task is None:
             return
         if self._graceful:
-            attempt.let_leave()
+            self._run.let_leave()
         else:
             self._lose_patience()
 
     def _lose_patience(self) -> None:
-        if self._supervisor.attempt is not None:
-            self._supervisor.attempt.scope.cancel(_REASON)
-        if self._patient:
-            self._patient = False
-            self._supervisor.crew.alarms.set(self, self._move_on_at)
+        if self._run.task is not None:
+            self._run.scope.cancel(_REASON)
+        if self._is_patient:
+            self._is_patient = False
+            self._set_alarm()
 
     @enable_ki_protection
-    async def _call_back(self, callback: Callable[..., object], scope: trio.CancelScope) -> None:
-        supervisor = self._supervisor
-        OWNER.set(supervisor)
+    async def _call_back(self, callback: Callable[[], object], scope: trio.CancelScope) -> None:
+        OWNER.set(self._taker)
         self.callback_task = trio.lowlevel.current_task()
         with scope:
             result = await outcome.acapture(call_back, callback)
         self.callback_scope = self.callback_task = None
-        cancelled, error = False, None
-        if isinstance(result, outcome.Error):
-            cancelled, error = supervisor.sift(result.error, scope)
-        if cancelled:
-            supervisor.cut_short("its stop callback ran out of time")
+        raised = result.error if isinstance(result, outcome.Error) else None
+        if raised is not None and scope.cancel_called and split_cancelled(raised)[0] is not None:
+            self._taker.cut_short("its stop callback ran out of time")
             self._lose_patience()
-        elif self._patient:
+        elif self._is_patient:
             self._after_callback()
-        supervisor.on_callback_ended(error)
+        self._taker.on_callback_ended(raised, scope)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from .._base import _arguments
-from .._base._errors import EXITS, leaves
-from ._backoff import Backoff, delay
+from .._base._errors import EXITS
+from ._backoff import Backoff
 
 
 @dataclass(frozen=True)
@@ -42,32 +42,3 @@ class Restart:
                 raise ValueError(f"{kind.__name__} is never restarted: take it out of on=")
         if self.on == () and self.unhealthy_after is None:
             raise ValueError("on=() restarts nothing: name an exception, or set unhealthy_after")
-
-
-class Streak:
-    """One service's failures in a row, judged by its policy."""
-
-    def __init__(self, policy: Restart) -> None:
-        self.policy = policy
-        self._count = 0
-        self._healthy_since: float | None = None
-
-    def covers(self, error: BaseException) -> bool:
-        on = self.policy.on
-        return all(isinstance(leaf, on) and not isinstance(leaf, EXITS) for leaf in leaves(error))
-
-    def healthy(self, now: float) -> None:
-        if self._healthy_since is None:
-            self._healthy_since = now
-
-    def unhealthy(self, now: float) -> None:
-        if self._healthy_since is not None and now - self._healthy_since >= self.policy.reset_after:
-            self._count = 0
-        self._healthy_since = None
-
-    def next_delay(self) -> float | None:
-        """Count a failure. Return the wait before the restart, or None at the limit."""
-        if self._count == self.policy.limit:
-            return None
-        self._count += 1
-        return delay(self.policy.backoff, self._count - 1)

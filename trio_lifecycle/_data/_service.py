@@ -35,7 +35,7 @@ _NO_NEEDS: Mapping[str, Service[Any]] = MappingProxyType({})
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `Service`, for the functions that pass them on."""
+    """The keywords of :class:`Service`, for annotating ``**options: Unpack[Options]``."""
 
     name: str | None
     needs: Mapping[str, Service[Any]]

@@ -1,4 +1,4 @@
-"""The states of things, and the moves between them."""
+"""The states of things, and the reasons for a stop."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -39,25 +39,6 @@ class ServiceState(Enum):
     SKIPPED = "skipped"
     #: Still running when the budget ended.
     ABANDONED = "abandoned"
-
-    __hash__ = object.__hash__  # Enum's own is slow, and each move is looked up in a table
-
-
-_S = ServiceState
-
-# The supervisor checks each move against this table, and the manual draws it.
-MOVES: dict[ServiceState, tuple[ServiceState, ...]] = {
-    _S.PENDING: (_S.STARTING, _S.FAILED, _S.SKIPPED),
-    _S.STARTING: (_S.RUNNING, _S.FINISHED, _S.STOPPING, _S.RESTARTING, _S.STOPPED, _S.FAILED),
-    _S.RUNNING: (_S.STOPPING, _S.FINISHED, _S.RESTARTING, _S.STOPPED, _S.FAILED),
-    _S.FINISHED: (_S.STOPPING, _S.RESTARTING, _S.FAILED),
-    _S.STOPPING: (_S.STOPPED, _S.FINISHED, _S.RESTARTING, _S.FAILED, _S.ABANDONED),
-    _S.RESTARTING: (_S.STARTING, _S.STOPPING, _S.STOPPED, _S.FAILED),
-    _S.STOPPED: (),
-    _S.FAILED: (),
-    _S.SKIPPED: (),
-    _S.ABANDONED: (),
-}
 
 
 class Trigger(Enum):

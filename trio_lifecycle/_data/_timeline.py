@@ -1,18 +1,17 @@
 """Drawing a report as text."""
 
-from __future__ import annotations
-
 import textwrap
 import unicodedata
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .._base._errors import describe
 from .._base._text import one_line
 from ._states import ServiceState
+from ._statistics import ServiceStatistics
 
-if TYPE_CHECKING:
-    from ._report import Report, ServiceStatistics
+# A `Report`, which calls this module and so cannot be imported by it.
+Report = Any
 
 _WIDTH = 80
 _NAME = 18
@@ -82,6 +81,8 @@ def _notes(report: Report) -> Iterator[str]:
             yield from _wrap(f"{label}: {one_line(note)}")
         if len(notes) > _MAX_NOTES:
             yield f"{label}: ... and {len(notes) - _MAX_NOTES:,} more"
+    if report.omitted:
+        yield f"{report.omitted:,} more errors and losses from before the shutdown were left out"
 
 
 def _start(service: ServiceStatistics, end: float) -> _Span:

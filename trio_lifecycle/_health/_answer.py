@@ -1,65 +1,98 @@
 """Putting services, checks and subtrees together into one answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import MappingProxyType
-from typing import Literal
+from typing import Literal, Protocol
 
 import trio
 
 from .._base._errors import describe
-from .._core._crew import Crew
-from .._core._supervisor import Supervisor
-from .._data._check import Check, CheckResult, Health
+from .._base._text import unique_names
+from .._data._check import CheckResult, Health
 from .._data._states import CheckStatus, State
+from .._data._token import StopToken
+from .._observe._entry import Entry
 from ._monitor import OK, Monitor
 
 View = Literal["readiness", "liveness", "health"]
 
 
-async def ask(crew: Crew, view: View) -> Health:
+class Subject(Protocol):
+    """What health needs to know of a service."""
+
+    @property
+    def place(self) -> Entry: ...
+    @property
+    def is_up(self) -> bool: ...
+    @property
+    def is_critical(self) -> bool: ...
+    @property
+    def monitors(self) -> Sequence[Monitor]: ...
+    @property
+    def parts(self) -> Sequence["Lifecycle"]:
+        """The subtrees that count as part of it."""
+
+
+class Lifecycle(Protocol):
+    """What health needs to know of a lifecycle."""
+
+    @property
+    def state(self) -> State: ...
+    @property
+    def services(self) -> Iterable[Subject]: ...
+    @property
+    def monitors(self) -> Sequence[Monitor]:
+        """Those of the checks that belong to no one service."""
+
+
+async def ask(app: Lifecycle, token: StopToken, view: View) -> Health:
     await trio.lowlevel.checkpoint()
-    if crew.state is State.RUNNING:
-        answers = [monitor.ask() for monitor in _monitors(crew, view)]
-        with crew.token.scope():  # a subtree's probes outlive our trigger
+    if app.state is State.RUNNING:
+        answers = [monitor.ask() for monitor in list(_monitors(app)) if _counts(monitor, view)]
+        with token.scope():  # a subtree's probes outlive our trigger
             for answer in answers:
                 if answer is not None:
                     await answer.wait()
-    running = crew.state is State.RUNNING
-    results = dict(_results(crew, view, running))
+    running = app.state is State.RUNNING
+    results = unique_names(_results(app, view, running))
     if running:
         healthy = all(result.status is not CheckStatus.ERROR for result in results.values())
     else:
-        healthy = view == "liveness" and crew.state is not State.STOPPED
-    return Health(healthy, crew.state, MappingProxyType(results))
+        healthy = view == "liveness" and app.state is not State.STOPPED
+    return Health(healthy, app.state, MappingProxyType(results))
 
 
-def _counts(check: Check, view: View) -> bool:
+def checks_of(app: Lifecycle) -> Iterator[tuple[Monitor, Subject | None]]:
+    """Yield the checks of this lifecycle alone, each with its service."""
+    yield from ((monitor, None) for monitor in app.monitors)
+    for service in app.services:
+        yield from ((monitor, service) for monitor in service.monitors)
+
+
+def _counts(monitor: Monitor, view: View) -> bool:
+    check = monitor.check
     return view == "health" or (check.readiness if view == "readiness" else check.liveness)
 
 
-def _subtrees(service: Supervisor) -> list[Crew]:
-    return [c for c in service.subtrees if c.counts_for_host_health and c.state != State.STOPPED]
+def _monitors(app: Lifecycle) -> Iterator[Monitor]:
+    yield from (monitor for monitor, _ in checks_of(app))
+    for service in app.services:
+        for subtree in service.parts:
+            yield from _monitors(subtree)
 
 
-def _monitors(crew: Crew, view: View) -> Iterator[Monitor]:
-    yield from (monitor for monitor in crew.monitors if _counts(monitor.check, view))
-    for service in crew.supervisors:
-        for subtree in _subtrees(service):
-            yield from _monitors(subtree, view)
-
-
-def _results(crew: Crew, view: View, running: bool) -> Iterator[tuple[str, CheckResult]]:
-    for service in crew.supervisors:
-        subtrees = _subtrees(service)
-        yield service.name, _of_service(service, subtrees, view)
-        for subtree in subtrees:
+def _results(app: Lifecycle, view: View, running: bool) -> Iterator[tuple[str, CheckResult]]:
+    for service in app.services:
+        yield service.place.name, _of_service(service, view)
+        for subtree in service.parts:
             for name, result in _results(subtree, view, running):
-                if result.status is CheckStatus.ERROR and not service.spec.critical:
+                if result.status is CheckStatus.ERROR and not service.is_critical:
                     result = CheckResult(CheckStatus.DEGRADED, result.detail)
-                yield f"{service.name}/{name}", result
-    for monitor in crew.monitors:
-        if _counts(monitor.check, view):
-            yield monitor.name, _of_check(monitor, view, running)
+                yield f"{service.place.name}/{name}", result
+    running = running and app.state is State.RUNNING
+    for monitor, owner in checks_of(app):
+        if _counts(monitor, view):
+            yield monitor.name, _of_check(monitor, owner, view, running)
 
 
 def _absent(detail: str, view: View, *, needed: bool) -> CheckResult:
@@ -68,30 +101,29 @@ def _absent(detail: str, view: View, *, needed: bool) -> CheckResult:
     return CheckResult(CheckStatus.ERROR if fails else CheckStatus.DEGRADED, detail)
 
 
-def _of_service(service: Supervisor, subtrees: list[Crew], view: View) -> CheckResult:
-    if not service.up:
-        detail = service.state.value
-        if service.last_error is not None:
-            detail += f"; its last error was {describe(service.last_error)}"
-        return _absent(detail, view, needed=service.spec.critical)
-    for subtree in subtrees:
+def _of_service(service: Subject, view: View) -> CheckResult:
+    if not service.is_up:
+        detail = service.place.state.value
+        if service.place.last_error is not None:
+            detail += f"; its last error was {describe(service.place.last_error)}"
+        return _absent(detail, view, needed=service.is_critical)
+    for subtree in service.parts:
         if subtree.state is not State.RUNNING:
             detail = f"its subtree is {subtree.state.value}"
-            return _absent(detail, view, needed=service.spec.critical)
+            return _absent(detail, view, needed=service.is_critical)
     return OK
 
 
-def _of_check(monitor: Monitor, view: View, running: bool) -> CheckResult:
-    service = monitor.service
-    if not running or monitor.crew.state is not State.RUNNING:
+def _of_check(monitor: Monitor, service: Subject | None, view: View, running: bool) -> CheckResult:
+    if not running:
         detail = "not run: the lifecycle is not running"
-    elif monitor.active:
+    elif monitor.is_active:
         if result := monitor.result():
             return result
         detail = "no result yet"
-    elif service is not None and service.up:
+    elif service is not None and service.is_up:
         return CheckResult(CheckStatus.OK, "not run: its service has finished")
     else:
         detail = "not run: its service is down"
-    optional = service is not None and not service.spec.critical and not service.up
+    optional = service is not None and not service.is_critical and not service.is_up
     return _absent(detail, view, needed=monitor.check.readiness and not optional)

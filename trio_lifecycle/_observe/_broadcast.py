@@ -1,5 +1,6 @@
 """Forwarding to subscribers without ever blocking."""
 
+import weakref
 from typing import Generic, TypeVar
 
 import trio
@@ -7,44 +8,62 @@ import trio
 T = TypeVar("T")
 
 
+class _Subscription(Generic[T]):
+    def __init__(self, send: trio.MemorySendChannel[T], given: trio.MemoryReceiveChannel[T]):
+        self.send = send
+        # A receiving end of our own, with which to drop the oldest item.
+        self.receive = given.clone()
+        self._given = weakref.ref(given)
+        # Trio does not close a channel that is dropped. This shares the state of the one that we
+        # gave out, without keeping it alive, so that we can close it then. Its clones stay open.
+        self._twin = object.__new__(type(given))
+        self._twin.__dict__ = given.__dict__
+
+    def is_wanted(self) -> bool:
+        if self._given() is None:
+            self._twin.close()
+        return self.send.statistics().open_receive_channels > 1
+
+
 class Broadcast(Generic[T]):
+    """Bounded channels that all get the same items. A full one loses its oldest."""
+
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._closed = False
-        # Each has a receiving end of our own, with which to drop the oldest item.
-        self.channels: list[tuple[trio.MemorySendChannel[T], trio.MemoryReceiveChannel[T]]] = []
+        self.subscriptions: list[_Subscription[T]] = []
+        self._tidy_at = 0
         self.dropped = 0
 
     def subscribe(self) -> trio.MemoryReceiveChannel[T]:
-        send, receive = trio.open_memory_channel[T](self._capacity)
+        send, receive = trio.open_memory_channel[T](self.capacity)
         if self._closed:
             send.close()
-        else:
+            return receive
+        if len(self.subscriptions) >= self._tidy_at:
             self._forget_the_departed()
-            self.channels.append((send, receive.clone()))
+        self.subscriptions.append(_Subscription(send, receive))
         return receive
 
     def send(self, item: T) -> None:
         if self._closed:
             return
         self._forget_the_departed()
-        for send, receive in self.channels:
+        for each in self.subscriptions:
             try:
-                send.send_nowait(item)
+                each.send.send_nowait(item)
             except trio.WouldBlock:
-                receive.receive_nowait()
-                send.send_nowait(item)
+                each.receive.receive_nowait()
+                each.send.send_nowait(item)
                 self.dropped += 1
 
     def close(self) -> None:
         self._closed = True
-        for send, receive in self.channels:
-            send.close()
-            receive.close()
+        for each in self.subscriptions:
+            each.send.close()
+            each.receive.close()
 
     def _forget_the_departed(self) -> None:
-        self.channels = [
-            (send, receive)
-            for send, receive in self.channels
-            if send.statistics().open_receive_channels > 1
-        ]
+        self.subscriptions = [each for each in self.subscriptions if each.is_wanted()]
+        # Waiting until the list has doubled keeps many subscribers from costing their square.
+        self._tidy_at = 2 * len(self.subscriptions) + 1

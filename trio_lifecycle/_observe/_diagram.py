@@ -1,8 +1,10 @@
 """Drawing the order graph as Mermaid text."""
 
+from collections.abc import Iterable, Sequence
+
 from .._base._text import one_line
-from .._core._crew import Crew
 from .._data._states import ServiceState
+from ._entry import Entry
 
 _COLOURS = {
     ServiceState.PENDING: "#eeeeee",
@@ -18,15 +20,14 @@ _COLOURS = {
 }
 
 
-def diagram(crew: Crew) -> str:
+def diagram(boxes: Sequence[Entry], arrows: Iterable[tuple[int, int, bool]]) -> str:
+    """Each arrow is the index of two boxes, and whether it carries a value."""
     lines = ["flowchart TD"]
-    for s in crew.supervisors:
-        lines.append(f'    s{s.index}["{_quote(s.name)}<br/>({s.state.value})"]:::{s.state.value}')
-    for earlier, later in crew.graph.edges():
-        providers = crew.supervisors[later].providers.values()
-        holds = any(provider.index == earlier for provider in providers)
-        lines.append(f"    s{earlier} {'==>' if holds else '-->'} s{later}")
-    used = {supervisor.state for supervisor in crew.supervisors}
+    for i, box in enumerate(boxes):
+        lines.append(f'    s{i}["{_quote(box.name)}<br/>({box.state.value})"]:::{box.state.value}')
+    for earlier, later, carries_value in arrows:
+        lines.append(f"    s{earlier} {'==>' if carries_value else '-->'} s{later}")
+    used = {box.state for box in boxes}
     for state, colour in _COLOURS.items():
         if state in used:
             lines.append(f"    classDef {state.value} fill:{colour},stroke:#495057,color:#000000")

@@ -1,1 +1,1 @@
-"""Pure decisions, with no Trio and no I/O: what a service does next, who goes first, and by when."""
+"""Pure decisions, with no Trio and no I/O: what a service does next, who goes first, by when."""

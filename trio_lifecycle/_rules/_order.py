@@ -158,6 +158,12 @@ class Wave(Generic[P]):
         self.is_open = True
         return self._lower_the_floor()
 
+    def close(self) -> list[P]:
+        """Give up on the order. Return those who are left, in the order of their turns."""
+        self.is_open, self._floor = True, inf
+        self._stacked, self._unreached, self._blocked = [], [], {}
+        return sorted(self.left, key=_rank, reverse=True)
+
     def is_free(self, member: P) -> bool:
         rank = member.node.rank
         return rank >= self._floor and member in self.left and rank not in self._named
@@ -166,8 +172,8 @@ class Wave(Generic[P]):
         """Note that a member has passed its turn on. Return those whose turn has now come."""
         self.left.remove(member)
         if member.node.is_stacked:
-            return self._lower_the_floor()
-        freed = []
+            return self._lower_the_floor() if self._stacked else []
+        freed: list[P] = []
         for node in member.node.named:
             self._named[node.rank] -= 1
             if not self._named[node.rank]:

@@ -1,5 +1,6 @@
 """Services for the things that programs are made of: servers, processes and threads."""
 
+from .._base._public import publish as _publish
 from ._asgi import asgi_server
 from ._probes import probe_app, probe_server
 from ._process import process
@@ -8,3 +9,5 @@ from ._tcp import tcp_server
 from ._thread import thread
 
 __all__ = ["asgi_server", "probe_app", "probe_server", "process", "systemd", "tcp_server", "thread"]
+
+_publish(globals(), __all__)

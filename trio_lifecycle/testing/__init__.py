@@ -1,5 +1,6 @@
 """A kit for testing programs built on trio_lifecycle. Importing it needs no pytest."""
 
+from .._base._public import publish as _publish
 from ._clock import hold_clock_for_threads
 from ._explore import explore
 from ._fake import Fake, fake
@@ -7,3 +8,5 @@ from ._manual_token import ManualToken
 from ._sweep import sweep
 
 __all__ = ["Fake", "ManualToken", "explore", "fake", "hold_clock_for_threads", "sweep"]
+
+_publish(globals(), __all__)

@@ -13,17 +13,19 @@ from trio.lowlevel import Task
 from .. import Controller
 from .._base._stacks import stacks
 
-__all__ = ["run_lifecycle"]
+__all__ = ["RunLifecycle", "run_lifecycle"]
 
 
-class _RunLifecycle(Protocol):
+class RunLifecycle(Protocol):
+    """The type of the ``run_lifecycle`` fixture."""
+
     async def __call__(
         self, app: Controller, *, expect_unclean: bool = False, expect_leak: bool = False
     ) -> Controller: ...
 
 
 @pytest_trio.trio_fixture  # type: ignore[untyped-decorator]  # pytest-trio has no types
-async def run_lifecycle(nursery: trio.Nursery) -> AsyncIterator[_RunLifecycle]:
+async def run_lifecycle(nursery: trio.Nursery) -> AsyncIterator[RunLifecycle]:
     """A fixture: ``app = await run_lifecycle(lifecycle(...))`` runs it for the rest of the test.
 
     The test may call ``app.stop()`` and ``app.wait()``; otherwise it is stopped afterwards.

@@ -1,0 +1,105 @@
+"""The seam between a subtree and its host. Neither touches the other but through a `Nest`."""
+
+from math import inf
+from typing import Protocol
+
+import trio
+
+from .._base._stacks import is_inside
+from .._data._states import Shutdown, State, Trigger
+from .._runtime._runtime import OWNER, Runtime
+from ._runner import Runner
+
+#: Each level of nesting costs stack, in our code and in Trio's.
+MAX_DEPTH = 100
+# A subtree ends just before its host's deadline, so that the host can still return in time.
+_SHARE = 0.99
+
+
+class Guest(Protocol):
+    """The inner lifecycle."""
+
+    runtime: Runtime
+
+    @property
+    def state(self) -> State: ...
+    def expect_end(self) -> None: ...
+    def follow_host(self) -> None: ...
+
+
+class Nest:
+    """Ties a lifecycle to the run of the service inside which it was entered."""
+
+    def __init__(self, host: Runner, guest: Guest) -> None:
+        self._host = host
+        self._run = host.run
+        self._guest = guest
+        # One that a request handler opens must not make the whole server unready.
+        self._is_part = trio.lowlevel.current_task() is host.run.task or not host.is_up
+        self._run.add_subtree(self)
+        host.runtime.add_loose_end()
+        guest.runtime.outer = host.runtime
+        guest.runtime.on_unwound = self._leave
+        guest.runtime.record.nest_in(self, host.runtime.record.path(host.name))
+        if host.countdown.is_ending:
+            guest.expect_end()
+
+    @classmethod
+    def find(cls, guest: Guest) -> "Nest | None":
+        """Tie `guest` to the service that the current task is part of, if there is one."""
+        host = OWNER.get()
+        if not isinstance(host, Runner) or host.run.task is None:
+            return None
+        # A task that a service put in someone else's nursery has its context variables too.
+        if not is_inside(trio.lowlevel.current_task(), host.run.task):
+            return None
+        if sum(1 for _ in host.runtime.lineage()) >= MAX_DEPTH:
+            raise RuntimeError(
+                f"lifecycles may be nested {MAX_DEPTH} deep at most, and the one inside "
+                f"{host.name!r} would be deeper: list the services side by side instead"
+            )
+        return cls(host, guest)
+
+    # What the host asks
+
+    def expect_end(self) -> None:
+        self._guest.expect_end()
+
+    def follow_host(self) -> None:
+        self._guest.follow_host()
+
+    @property
+    def as_part(self) -> Guest | None:
+        """The guest, if its health and its services count as the host's."""
+        return self._guest if self._is_part and self._guest.state is not State.STOPPED else None
+
+    # What the guest asks
+
+    @property
+    def cause(self) -> Shutdown | None:
+        """Why the guest is being left, if that is because the host is stopping."""
+        turn = self._run.turn
+        return turn.cause if turn is not None and self._host.spec.kind == "resource" else None
+
+    def ceiling(self, now: float) -> float:
+        """Return the time by which the guest must have stopped."""
+        turn = self._run.turn
+        return inf if turn is None else now + max(turn.deadline - now, 0) * _SHARE
+
+    def note_loss(self, name: str, why: str, *, abandoned: bool) -> None:
+        self._host.runtime.record.note_loss(f"{self._host.name}/{name}", why, abandoned=abandoned)
+
+    def take_over(self, name: str, why: str, cause: Shutdown) -> bool:
+        """Have the host answer for unfinished work, if a restart of the host may yet finish it."""
+        host = self._host
+        if host.spec.kind != "resource" or cause.trigger not in (Trigger.RESTART, Trigger.FAILURE):
+            return False
+        if host.place.unfinished is None:
+            host.place.unfinished = {}
+        host.place.unfinished.setdefault(name, why)
+        return True
+
+    def _leave(self) -> None:
+        self._run.remove_subtree(self)
+        self._host.runtime.settle(self._host)
+        self._host.runtime.tie_loose_end()

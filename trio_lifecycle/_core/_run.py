@@ -1,0 +1,177 @@
+"""One run of a service: its task, and how its function is called."""
+
+import inspect
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+import trio
+from trio.lowlevel import Task, disable_ki_protection, enable_ki_protection
+
+from .._base._cancelled import split_cancelled
+from .._data._service import Spec
+from .._data._token import StopToken
+from .._observe._record import Record
+from ._turn import Turn
+
+
+class Subtree(Protocol):
+    """A lifecycle inside a run, as its host sees it. `Nest` is the other side of this seam."""
+
+    def expect_end(self) -> None: ...
+    def follow_host(self) -> None: ...
+    @property
+    def as_part(self) -> Any: ...
+
+
+class Launcher(Protocol):
+    """Whoever launched a run, and must hear from it."""
+
+    spec: Spec
+
+    @property
+    def name(self) -> str: ...
+    def on_ready(self, run: "Run", value: object) -> None: ...
+    def note_cut_short(self, why: str) -> None: ...
+
+
+_NO_SUBTREES: Mapping[Subtree, None] = MappingProxyType({})
+
+
+class Run:
+    """One call of a service's function, and all that belongs to it. It is also its `task_status`.
+
+    It is made before its launch, and kept after its end for its times, its stop callback and any
+    subtree that has yet to unwind.
+    """
+
+    __slots__ = (
+        "_has_announced", "_launcher", "_may_leave", "is_cut_short", "ready_at", "scope",
+        "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "turn",
+    )  # fmt: skip
+
+    scope: trio.CancelScope
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._has_announced = self.is_cut_short = False
+        self._may_leave: trio.Event | None = None
+        #: This exists only while the function runs.
+        self.task: Task | None = None
+        self.token: StopToken | None = None
+        self.turn: Turn | None = None
+        self.subtrees = _NO_SUBTREES
+        self.started_at: float | None = None
+        self.ready_at: float | None = None
+        self.stopping_at: float | None = None
+        self.stopped_at: float | None = None
+
+    def __repr__(self) -> str:
+        return f"<task status of service {self._launcher.name!r}>"
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its function or its stop callback is running."""
+        return self.task is not None or (
+            self.turn is not None and self.turn.callback_scope is not None
+        )
+
+    @property
+    def tasks(self) -> list[Task]:
+        tasks = (self.turn and self.turn.callback_task, self.task)
+        return [task for task in tasks if isinstance(task, Task)]
+
+    def begin(self, now: float) -> None:
+        """Make the current task this run's."""
+        launcher = self._launcher
+        self.task = trio.lowlevel.current_task()
+        self.scope = trio.CancelScope()
+        self.started_at = now
+        if launcher.spec.takes_token:
+            self.token = StopToken(launcher.note_cut_short)
+        if launcher.spec.kind == "resource":
+            self._may_leave = trio.Event()
+
+    @enable_ki_protection
+    def started(self, value: object = None) -> None:
+        if self._has_announced:
+            raise RuntimeError("task_status.started() was called twice")
+        self._has_announced = True
+        if self.task is not None:
+            self._launcher.on_ready(self, value)
+
+    def let_leave(self) -> None:
+        """Let a resource close. Its token fires sooner, while a callback may still use it."""
+        if self._may_leave is not None:
+            self._may_leave.set()
+
+    def add_subtree(self, subtree: Subtree) -> None:
+        if not isinstance(self.subtrees, dict):
+            self.subtrees = {}
+        self.subtrees[subtree] = None
+
+    def remove_subtree(self, subtree: Subtree) -> None:
+        assert isinstance(self.subtrees, dict)
+        del self.subtrees[subtree]
+
+    @disable_ki_protection  # or protection from Ctrl-C would pass down into the service
+    async def call(self, arguments: dict[str, Any]) -> object:
+        spec = self._launcher.spec
+        if spec.takes_status:
+            arguments["task_status"] = self
+        if self.token is not None:
+            arguments["stop_token"] = self.token
+        running = spec.fn(**arguments)
+        arguments.clear()  # this frame lasts as long as the service
+        if self._may_leave is not None:
+            if not hasattr(running, "__aenter__"):
+                raise TypeError(
+                    f"resource {spec.name!r} needs an async context manager, but got {running!r}"
+                )
+            async with running as value:
+                self.started(value)
+                await self._may_leave.wait()
+            return None
+        if not inspect.isawaitable(running):
+            hint = "use resource()" if hasattr(running, "__aenter__") else "write `async def`"
+            raise TypeError(
+                f"{spec.name!r} is not an async function, it returned {running!r}: {hint}, "
+                "or for blocking code use adapters.thread()"
+            )
+        return await running
+
+
+def sift(
+    raised: BaseException, scope: trio.CancelScope, name: str, record: Record
+) -> tuple[bool, BaseException | None]:
+    """Tell whether we cancelled the code that `raised`, and return its real error if it has one."""
+    if type(raised) is trio.Cancelled and raised.__context__ is None and scope.cancel_called:
+        return True, None  # the usual way to end
+    cancelled, error = split_cancelled(raised)
+    if cancelled is None:
+        return False, error
+    record.displaced(name, cancelled)
+    if error is None and not scope.cancel_called:
+        error = RuntimeError(f"{name!r} raised a Cancelled that was not meant for it")
+        error.__cause__ = cancelled
+    return scope.cancel_called, error
+
+
+def returned_early(name: str, spec: Spec) -> RuntimeError:
+    message = (
+        f"service {name!r} returned before it was asked to stop. If it is meant to end, "
+        "make it a job(), or pass main=True to end the lifecycle with it"
+    )
+    if spec.needs:
+        message += (
+            ". If it returned because something that it needs went down, end it with "
+            "`await trio.sleep_forever()` instead, and it will be restarted along with that"
+        )
+    return RuntimeError(message)
+
+
+def not_ready_in_time(name: str, spec: Spec, where: str) -> TimeoutError:
+    return TimeoutError(
+        f"service {name!r} was not ready within its start_timeout of "
+        f"{spec.start_timeout:g}s; it was waiting at {where}"
+    )

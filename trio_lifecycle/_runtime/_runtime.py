@@ -1,0 +1,94 @@
+"""What the running parts of one lifecycle share."""
+
+import contextvars
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Protocol
+
+import trio
+from trio.lowlevel import Task
+
+from .._observe._record import Record
+from ._alarms import Alarms
+
+
+class Owner(Protocol):
+    """A service or a check, on whose behalf tasks run."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def runtime(self) -> "Runtime": ...
+    @property
+    def tasks(self) -> Sequence[Task]: ...
+
+
+#: On whose behalf the current task runs. Its children and its threads inherit this.
+OWNER: contextvars.ContextVar[Owner | None] = contextvars.ContextVar("trio_lifecycle", default=None)
+
+
+class Mover(Protocol):
+    def advance(self) -> None:
+        """Look at the present state, and do whatever is due. This may be called at any time."""
+
+
+class Runtime:
+    """A clock, alarms, somewhere to spawn, the record, and the agenda.
+
+    All bookkeeping is synchronous, and is done by whichever task has news. That task changes the
+    state, puts those who are affected on the agenda, and calls `settle`. So there is no lock.
+    """
+
+    now: Callable[[], float]
+    nursery: trio.Nursery
+
+    def __init__(self, controller: object, record: Record, on_settled: Callable[[], None]) -> None:
+        #: Only for `current_controller` to hand out.
+        self.controller = controller
+        self.record = record
+        self.alarms = Alarms()
+        # A queue takes the place of recursion over the graph, whose chains can be long.
+        self.agenda: deque[Mover] = deque()
+        self._on_settled = on_settled
+        #: The checks whose probes are running.
+        self.probing: dict[Owner, None] = {}
+        #: Called with a check's name if its probe raises SystemExit or KeyboardInterrupt.
+        self.on_exit_request: Callable[[str, BaseException], None] = lambda name, error: None
+        self.outer: Runtime | None = None
+        #: Set once no task is left, abandoned work and that of subtrees included.
+        self.unwound = trio.Event()
+        self.on_unwound: Callable[[], None] = lambda: None
+        self._loose_ends = 1  # our own tasks, and one more for each subtree
+
+    def enter(self) -> None:
+        """Take up the caller's clock and context variables."""
+        self.now = self.record.now = trio.lowlevel.current_clock().current_time
+        self._context = contextvars.copy_context()
+
+    def spawn(self, fn: Callable[..., Awaitable[None]], *args: object, name: str) -> None:
+        # Whichever task is running spawns the next, and must not pass on its own variables.
+        self._context.run(self.nursery.start_soon, fn, *args, name=name)
+
+    def settle(self, *affected: Mover) -> None:
+        """Do all that has become due."""
+        agenda = self.agenda
+        agenda += affected
+        while agenda:
+            agenda.popleft().advance()
+        self._on_settled()
+
+    def lineage(self) -> Iterator["Runtime"]:
+        """Yield this runtime, and those of the lifecycles around it."""
+        each: Runtime | None = self
+        while each is not None:
+            yield each
+            each = each.outer
+
+    def add_loose_end(self) -> None:
+        self._loose_ends += 1
+
+    def tie_loose_end(self) -> None:
+        self._loose_ends -= 1
+        if not self._loose_ends:
+            self.unwound.set()
+            self.on_unwound()
