@@ -123,7 +123,7 @@ def soak(session):
     """Run 100,000 random programs, 10,000 crowds of random clients, and a million restarts."""
     install(session, "test")
     sizes = {"MODEL_CASES": "100000", "CLIENT_CASES": "10000", "RESTARTS": "1000000"}
-    memory = "tests/test_restarts.py::test_restarts_leave_memory_flat"
+    memory = "tests/core/test_restarts.py::test_restarts_leave_memory_flat"
     clients = "tests/adapters/test_random_clients.py"
     session.run("pytest", "-qs", memory, "tests/model", clients, *session.posargs, env=sizes)
 

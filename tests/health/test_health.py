@@ -8,7 +8,7 @@ import trio_lifecycle as tl
 from trio_lifecycle import Check, CheckStatus, State
 from trio_lifecycle.testing import fake, sweep
 
-from .helpers import explored, hang, logged, steady
+from ..helpers import explored, hang, logged, steady
 
 OK, DEGRADED, ERROR = CheckStatus
 

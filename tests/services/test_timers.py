@@ -12,7 +12,7 @@ import trio_lifecycle as tl
 from trio_lifecycle._rules._deadlines import Deadlines
 from trio_lifecycle.testing import ManualToken, fake
 
-from .helpers import explored, logged, run_for, steady
+from ..helpers import explored, logged, run_for, steady
 
 
 class Wakes(list):

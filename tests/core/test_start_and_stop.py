@@ -12,7 +12,7 @@ import trio_lifecycle as tl
 from trio_lifecycle import Ending, ServiceState, State, Trigger
 from trio_lifecycle.testing import fake, hold_clock_for_threads
 
-from .helpers import StepCounter, explored, hang, logged, read_all, run_for, steady
+from ..helpers import StepCounter, explored, hang, logged, read_all, run_for, steady
 
 
 @explored()

@@ -9,7 +9,7 @@ import trio
 import trio_lifecycle as tl
 from trio_lifecycle.testing import explore, fake
 
-from .helpers import all_tasks
+from ..helpers import all_tasks
 
 
 class Program:

@@ -12,7 +12,7 @@ import yaml
 
 from docs.examples.demo import Orders, demonstrate, load, wait_until
 
-EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 UNITS = ["orders.service", "orders.socket"]
 
 

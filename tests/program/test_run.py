@@ -12,7 +12,7 @@ import trio
 
 import trio_lifecycle as tl
 
-from .children import child, expect, finish, run
+from ..children import child, expect, finish, run
 
 
 @pytest.mark.parametrize("before", ["", "await trio.sleep(0)"])

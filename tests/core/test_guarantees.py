@@ -16,7 +16,7 @@ from trio_lifecycle import Ending, ServiceState, State, Trigger
 from trio_lifecycle._observe._broadcast import Broadcast
 from trio_lifecycle.testing import explore, fake
 
-from .helpers import StepCounter, all_tasks, explored, hang, logged, read_all, run_for, steady
+from ..helpers import StepCounter, all_tasks, explored, hang, logged, read_all, run_for, steady
 
 
 class Test01Idempotent:

@@ -7,7 +7,7 @@ import trio_lifecycle as tl
 from trio_lifecycle import Trigger
 from trio_lifecycle.testing import ManualToken
 
-from .helpers import explored, logged, run_for
+from ..helpers import explored, logged, run_for
 
 
 @explored()

@@ -11,7 +11,7 @@ from trio_lifecycle import Backoff, Restart, ServiceState, Trigger
 from trio_lifecycle._data._backoff import delay
 from trio_lifecycle.testing import fake, sweep
 
-from .helpers import explored, hang, logged, read_all, run_for, steady
+from ..helpers import explored, hang, logged, read_all, run_for, steady
 
 DOUBLING = Backoff(1, jitter=0)
 

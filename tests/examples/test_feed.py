@@ -13,7 +13,7 @@ from trio_websocket import ConnectionClosed
 from docs.examples.demo import free_ports
 from tests.adapters.web import open_websocket
 
-FEED = Path(__file__).parent.parent / "docs" / "examples" / "feed.py"
+FEED = Path(__file__).parents[2] / "docs" / "examples" / "feed.py"
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import trio_lifecycle as tl
 from trio_lifecycle.prometheus import LifecycleCollector
 from trio_lifecycle.testing import fake
 
-from .helpers import explored, hang, logged, read_all, run_for, steady
+from ..helpers import explored, hang, logged, read_all, run_for, steady
 
 NASTY = 'a"]\nend --> <b>%s %%{init}%% `x` \x1b[31m'
 

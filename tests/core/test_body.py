@@ -10,7 +10,7 @@ import trio_lifecycle as tl
 from trio_lifecycle import Ending, State, Trigger
 from trio_lifecycle.testing import fake
 
-from .helpers import explored, hang, logged
+from ..helpers import explored, hang, logged
 
 
 def stops_at(seconds):

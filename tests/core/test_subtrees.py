@@ -7,7 +7,7 @@ import trio_lifecycle as tl
 from trio_lifecycle import CheckStatus, Trigger
 from trio_lifecycle.testing import fake
 
-from .helpers import explored, hang, logged, run_for, steady
+from ..helpers import explored, hang, logged, run_for, steady
 
 
 def subtree(*services, name="host", checks=(), shutdown_timeout=100, **options):
