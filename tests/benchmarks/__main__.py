@@ -8,7 +8,7 @@ from importlib import import_module
 import trio
 
 # Each is a module here, with a main() that prints its tables.
-TOPICS = ["services", "signals", "servers", "memory"]
+TOPICS = ["services", "growth", "signals", "servers", "memory"]
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("topics", nargs="*", help=f"any of {', '.join(TOPICS)}; by default, all")

@@ -67,7 +67,7 @@ def main():
     for name in CONTENDERS:
         row(name, *(f"{time * 1000:,.1f}" for time in typical(name)), f"{memory[name]:,.0f}")
     ratio_table()
-    ratio_row("stack, against by hand", against(STACK, BY_HAND), 1.0, 0.7)
+    ratio_row("stack, against by hand", against(STACK, BY_HAND), "1.05, 1.0, 1.0", 0.7)
     ratio_row("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.5, 2.0)
     ratio_row("memory, against by hand", [memory[STACK] / memory[BY_HAND]], 1.0, 0.75)
     ratio_row("ten times the services, stack", growth(STACK), 14, 11)

@@ -105,17 +105,20 @@ class Stopper:
 
     def abandon(self) -> None:
         record = self._runtime.record
-        for owner in self._owners():
-            if tasks := owner.tasks:
-                record.abandoned(owner.name, stacks(tasks) if record.will_log("abandoned") else "")
-        for runner in self._roster.runners:
-            if runner.run.is_busy:
-                runner.cue(Cue.OUT_OF_TIME)
-                runner.show()
+        stuck = [runner for runner in self._roster.runners if runner.run.is_busy]
+        for runner in stuck:
+            runner.cue(Cue.OUT_OF_TIME)
+            runner.show()
+        owners: list[Owner] = [*stuck, *self._runtime.probing]
+        for owner in owners:
+            record.abandoned(
+                owner.name, stacks(owner.tasks) if record.will_log("abandoned") else ""
+            )
 
     def still_running(self) -> Iterator[tuple[str, Sequence[Task]]]:
         """Yield the services and checks that have tasks. Another thread may call this."""
-        return ((owner.name, tasks) for owner in self._owners() if (tasks := owner.tasks))
+        owners: list[Owner] = [*self._roster.runners, *self._runtime.probing]
+        return ((owner.name, tasks) for owner in owners if (tasks := owner.tasks))
 
     def on_alarm(self) -> None:
         """Hold each turn in progress to its slot of the budget."""
@@ -124,9 +127,6 @@ class Stopper:
         for runner in list(self._roster.runners):
             if runner.run.turn is not None:
                 runner.run.turn.tighten(*budget.slot(now, runner.node.depth))
-
-    def _owners(self) -> list[Owner]:
-        return [*self._roster.runners, *self._runtime.probing]
 
     def _shrink(self, deadline: float) -> None:
         cause, budget = self._countdown.cause, self._countdown.budget

@@ -83,9 +83,10 @@ class Turn:
         taker, run = self._taker, self._run
         budget = taker.countdown.budget
         is_plain = not (self._graceful or callback is not None or run.subtrees or run.token)
-        if is_plain and budget is not None and now < budget.reserve_starts:
+        if is_plain and budget is not None and not budget.reserve_starts <= now < budget.deadline:
             # Such a run nearly always ends within a step, so it is spared the cost of an alarm.
             # If it is still there when the reserve starts, `tighten` gives it its deadlines.
+            # Nor are they any use once the budget is over, since `run_out` comes next.
             run.scope.cancel(_REASON)
             return
         if budget is not None:
