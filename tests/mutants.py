@@ -23,81 +23,134 @@ class Mutant(NamedTuple):
 
 # fmt: off
 MUTANTS = [
-    Mutant("cancellation poll before completion", "_core/_conductor",
-           "if trio.current_effective_deadline() <= self._crew.now():", "if False:",
-           "guarantees Test04"),
+    Mutant("cancellation poll before completion", "_core/_sequence",
+           "if trio.current_effective_deadline() <= self._runtime.now():", "if False:",
+           "core/test_guarantees Test04"),
     Mutant("shield that severs the services", "_runtime/_refuge",
            "shield=True):\n            await refuge.start", "):\n            await refuge.start",
-           "guarantees Test02"),
+           "core/test_guarantees Test02"),
     Mutant("shield while the refuge opens", "_runtime/_refuge",
            "shield=True):\n            await self._opened", "):\n            await self._opened",
-           "guarantees Test04"),
+           "core/test_guarantees Test04"),
     Mutant("shield of the refuge's system task", "_runtime/_refuge",
            "shield=True):\n                async with", "):\n                async with",
-           "guarantees after_the_main_task"),
+           "core/test_guarantees after_the_main_task"),
     Mutant("shield of the alarms", "_runtime/_refuge",
            "shield=True):\n                    await self._work",
            "):\n                    await self._work",
-           "start_and_stop nursery_open"),
-    Mutant("shield of the budget", "_core/_conductor", "left, shield=True", "left",
-           "guarantees Test02"),
-    Mutant("shield of the block's wait", "_core/_controller", "CancelScope(shield=True)", "CancelScope()",
-           "guarantees Test02"),
-    Mutant("shield of the stop callback", "_core/_turn", "CancelScope(shield=True)", "CancelScope()",
-           "start_and_stop nursery_open"),
-    Mutant("letting go of abandoned work", "_core/_conductor", "self._refuge.let_go()", "pass",
-           "guarantees Test05"),
-    Mutant("reserve of the budget", "_rules/_budget", "width = self._reserve / self._levels", "width = 0",
-           "guarantees Test06"),
+           "core/test_start_and_stop nursery_open"),
+    Mutant("shield of the budget", "_core/_sequence", "left, shield=True", "left",
+           "core/test_guarantees Test02"),
+    Mutant("shield of the block's wait", "_core/_controller", "CancelScope(shield=True)",
+           "CancelScope()",
+           "core/test_guarantees Test02"),
+    Mutant("shield of the stop callback", "_core/_turn", "CancelScope(shield=True)",
+           "CancelScope()",
+           "core/test_start_and_stop nursery_open"),
+    Mutant("letting go of abandoned work", "_core/_sequence", "self._refuge.let_go()", "pass",
+           "core/test_guarantees Test05"),
+    Mutant("reserve of the budget", "_rules/_budget", "width = self._reserve / self._levels",
+           "width = 0",
+           "core/test_guarantees Test06"),
     Mutant("sharing what a blocked loop leaves", "_rules/_budget",
-           "if left < width * (depth + 1):", "if False:", "guarantees Test06"),
-    Mutant("deadlines at the reserve", "_core/_crew",
-           "self.alarms.set(self, budget.reserve_starts)", "pass", "start_and_stop shield"),
-    Mutant("work wins a tie with its alarm", "_runtime/_alarms", "await trio.lowlevel.checkpoint()", "pass",
-           "start_and_stop exactly"),
+           "if left < width * (depth + 1):", "if False:", "core/test_guarantees Test06"),
+    Mutant("deadlines at the reserve", "_core/_stopper",
+           "self._runtime.alarms.set(self, budget.reserve_starts)", "pass",
+           "core/test_start_and_stop shield"),
+    Mutant("work wins a tie with its alarm", "_runtime/_alarms",
+           "await trio.lowlevel.checkpoint()", "pass",
+           "core/test_start_and_stop exactly"),
     Mutant("closed-channel guard", "_observe/_broadcast",
-           "if self._closed:\n            return", "pass", "guarantees Test09"),
-    Mutant("closed-ledger guard", "_observe/_ledger",
-           "if self.closed:\n                return", "pass", "guarantees Test07"),
-    Mutant("one shutdown", "_core/_crew",
-           "if self.cause is not None:\n            return\n        cause,", "cause,",
-           "guarantees Test01"),
+           "if self._closed:\n            return", "pass", "core/test_guarantees Test09"),
+    Mutant("closed-record guard", "_observe/_record",
+           "if self.closed:\n                return", "pass", "core/test_guarantees Test07"),
+    Mutant("one shutdown", "_core/_stopper",
+           "if countdown.cause is not None:\n            return\n        cause,", "cause,",
+           "core/test_guarantees Test01"),
     Mutant("later runs join the first", "_core/_controller",
-           "if self.state is not State.NEW:", "if False:", "guarantees Test01"),
+           "if self.state is not State.NEW:", "if False:", "core/test_guarantees Test01"),
     Mutant("a stop before the start", "_core/_remote",
-           "if self._early is not None:", "if False:", "guarantees Test01"),
-    Mutant("a trigger on its way wins", "_core/_crew", "self.pending or (cause", "(cause",
-           "guarantees Test03"),
+           "if self._early is not None:", "if False:", "core/test_guarantees Test01"),
+    Mutant("a trigger on its way wins", "_core/_stopper", "self.pending or (cause", "(cause",
+           "core/test_guarantees Test03"),
     Mutant("a token keeps its cause", "_data/_token",
            "if self._cause is not None:\n            return\n        self._cause = cause",
-           "self._cause = cause", "token cause_stays"),
-    Mutant("a callback runs once", "_core/_supervisor", "self._owes_callback &= not calls_back", "pass",
-           "restarts adopts"),
-    Mutant("second look at the first step", "_core/_supervisor",
-           "if self._wants_launch() and self._is_provided_for():", "if True:",
-           "start_and_stop first_step"),
-    Mutant("the caller's context", "_core/_crew",
-           "self._context.run(self._nursery.start_soon, ", "self._nursery.start_soon(",
-           "guarantees Test12"),
+           "self._cause = cause", "data/test_token cause_stays"),
+    Mutant("a callback runs once", "_core/_runner",
+           "self._owed = _Owed.NEVER\n            callback =", "callback =",
+           "core/test_restarts adopts"),
+    Mutant("second look at the first step", "_core/_runner",
+           "if self._still_wants_launch():", "if True:",
+           "core/test_start_and_stop first_step"),
+    Mutant("the caller's context", "_runtime/_runtime",
+           "self._context.run(self.nursery.start_soon, ", "self.nursery.start_soon(",
+           "core/test_guarantees Test12"),
     Mutant("a repeated signal is the same", "_program/_signals", "<= _SAME_SIGNAL_WITHIN", "< 0",
-           "guarantees Test11"),
+           "core/test_guarantees Test11"),
     Mutant("a waiting body is excused", "_core/_body", "self._excused |= self._waiting", "pass",
-           "body in_wait"),
-    Mutant("no restart in a shutdown", "_core/_supervisor",
-           "self.gave_up or crew.ending:", "self.gave_up:", "restarts is_final"),
-    Mutant("no restart beside abandoned work", "_core/_supervisor",
-           "self._recall or self.subtrees or", "self._recall or", "subtrees abandoned"),
-    Mutant("no backoff alarm left at a launch", "_core/_supervisor",
-           "crew.alarms.clear(self)  # due", "pass  # due", "restarts backoff_alarm"),
-    Mutant("stale rule", "_health/_monitor", "if stale and", "if False and", "health stale"),
+           "core/test_body in_wait"),
+    Mutant("no restart in a shutdown", "_core/_failures",
+           " or runner.countdown.is_ending:", ":", "core/test_restarts is_final"),
+    Mutant("no restart beside abandoned work", "_core/_runner",
+           "self.waves or self.run.subtrees:", "self.waves:", "core/test_subtrees abandoned"),
+    Mutant("no backoff alarm left at a launch", "_core/_runner",
+           "Run(self)\n            runtime.alarms.clear(self)", "Run(self)",
+           "core/test_recovery backoff_alarm"),
+    Mutant("a group is split without its own derive", "_base/_cancelled",
+           "except Exception:", "except ():", "core/test_odd_objects beside_a_cancellation"),
+    Mutant("a note may be refused", "_base/_errors", "suppress(BaseException)", "suppress()",
+           "core/test_odd_objects error_of_a_run"),
+    Mutant("an error is not asked for its class", "_base/_errors",
+           "issubclass(type(error), kinds)", "isinstance(error, kinds)",
+           "core/test_odd_objects error_of_a_run"),
+    Mutant("a group is not asked for its members", "_base/_errors",
+           'vars(BaseExceptionGroup)["exceptions"].__get__(error)', "error.exceptions",
+           "core/test_odd_objects error_of_a_run"),
+    Mutant("str() may fail", "_base/_text", "except BaseException:", "except ():",
+           "core/test_odd_objects degraded"),
+    Mutant("a name is made plain", "_base/_arguments", "name = str.__str__(name)", "pass",
+           "core/test_odd_objects subclass_of_str"),
+    Mutant("a log handler may raise", "_base/_log", "except Exception:", "except ():",
+           "core/test_odd_objects log_handler"),
+    Mutant("subtrees' names are kept apart", "_health/_answer",
+           "unique_names(_results(", "dict(_results(", "core/test_nesting same_names"),
+    Mutant("a host answers for its subtree's backoff", "_core/_supervisor",
+           "self.nest.take_over(name, why, cause)", "False", "core/test_nesting clean_report"),
+    Mutant("a host that is back owes nothing", "_core/_runner",
+           "place.is_down, place.unfinished = False, None", "place.is_down = False",
+           "core/test_nesting clean_report"),
+    Mutant("a host that stays down owes its subtree's work", "_core/_runner",
+           "in unfinished.items():", "in ():", "core/test_nesting never_comes_back"),
+    Mutant("the limit on nesting", "_core/_nesting", ">= MAX_DEPTH", "> MAX_DEPTH",
+           "core/test_nesting refused"),
+    Mutant("what has given up is not shown as running", "_rules/_machine",
+           "_P.DOOMED: _S.STOPPING", "_P.DOOMED: _S.RUNNING", "core/test_recovery given_up"),
+    Mutant("a dropped channel is closed", "_observe/_broadcast", "self._twin.close()", "pass",
+           "observe/test_bounds dropped_channel"),
+    Mutant("a clone keeps its subscription", "_observe/_broadcast", "self._twin.close()",
+           "return False", "observe/test_bounds clone"),
+    Mutant("the bound on errors", "_observe/_tally", "len(self.errors) < self.room", "True",
+           "observe/test_bounds omitted"),
+    Mutant("the bound on losses", "_observe/_tally", "len(losses) < self.room", "True",
+           "observe/test_bounds omitted"),
+    Mutant("a shutdown's own losses are all kept", "_observe/_record",
+           "self.tally.room = inf  # a shutdown", "pass  # a shutdown",
+           "observe/test_bounds omitted"),
+    Mutant("the bound on a shutdown's log", "_observe/_record",
+           "+= self.state is State.STOPPING", "+= 0", "observe/test_bounds logs_a_hundred"),
+    Mutant("stale rule", "_health/_monitor", "if stale and", "if False and",
+           "health/test_health stale"),
     Mutant("one probe at a time", "_health/_monitor",
            "if self._scope is None:\n            self._begin()\n        elif",
-           "if True:\n            self._begin()\n        elif", "health share"),
-    Mutant("single firer, by hand", "_services/_timers", "if self._live:", "if False:", "timers one_firer"),
-    Mutant("single firer, running", "_services/_timers", "if self._live or self._by_hand:", "if False:",
-           "timers one_firer"),
+           "if True:\n            self._begin()\n        elif", "health/test_health share"),
+    Mutant("single firer, by hand", "_services/_timers", "if self._live:", "if False:",
+           "services/test_timers one_firer"),
+    Mutant("single firer, running", "_services/_timers", "if self._live or self._by_hand:",
+           "if False:",
+           "services/test_timers one_firer"),
     Mutant("a released hold never fires", "_services/_timers",
-           "if not self._overruled[key]:  # it may", "if True:  # it may", "timers just_before"),
+           "if not self._overruled[key]:  # it may", "if True:  # it may",
+           "services/test_timers just_before"),
     Mutant("shield of a process's time to stop", "adapters/_process", "_POLL, shield=True", "_POLL",
            "adapters/test_process whole_group"),
     Mutant("shield of a thread's time to stop", "adapters/_thread",
@@ -148,24 +201,29 @@ MUTANTS = [
 
 def run_tests(folder, tests):
     file, keyword = tests.split()
-    path = f"tests/{file if '/' in file else 'test_' + file}.py"
-    command = [sys.executable, "-B", "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
+    path = f"tests/{file}.py"
+    command = [sys.executable, "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
+    command.append("--tb=no")  # nobody reads the tracebacks, which are slow to make
     env = os.environ | {"PYTHONPATH": folder}  # so that child programs get the copy too
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # a repeat need not compile everything again
     run = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=120)
     return run.returncode
 
 
-def trial(mutant):
-    """Return None if the tests pass with the guard, and fail each time without it."""
+def copy_project(source, folder):
+    # Compiled files are left behind, so that none can stand in for a mutated module.
+    ignore = shutil.ignore_patterns("__pycache__")
+    for part in "trio_lifecycle", "tests":
+        shutil.copytree(Path(source, part), Path(folder, part), ignore=ignore)
+    shutil.copy(Path(source, "pyproject.toml"), folder)
+
+
+def trial(original, mutant):
+    """Return None if the tests fail each time without the guard, or else what went wrong."""
     with tempfile.TemporaryDirectory() as folder:
-        ignore = shutil.ignore_patterns("__pycache__")
-        for part in "trio_lifecycle", "tests":
-            shutil.copytree(ROOT / part, Path(folder, part), ignore=ignore)
-        shutil.copy(ROOT / "pyproject.toml", folder)
-        if run_tests(folder, mutant.tests) != 0:
-            return "its tests do not pass with the guard in place"
+        copy_project(original, folder)
         module = Path(folder, "trio_lifecycle", mutant.module + ".py")
-        source = module.read_text()
+        source = module.read_text() if module.exists() else ""
         if source.count(mutant.old) != 1:
             return f"its code is in the module {source.count(mutant.old)} times, not once"
         module.write_text(source.replace(mutant.old, mutant.new))
@@ -174,12 +232,27 @@ def trial(mutant):
     return None if set(statuses) == {1} else f"pytest ended with {statuses}"
 
 
-if __name__ == "__main__":
-    chosen = [m for m in MUTANTS if all(word in m.guard for word in sys.argv[1:])]
+def main(words):
+    """Try the mutants that have all these words in their guard or their module."""
+    chosen = [m for m in MUTANTS if all(word in f"{m.guard} {m.module}" for word in words)]
     missed = 0
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for mutant, problem in zip(chosen, pool.map(trial, chosen), strict=True):
+    with tempfile.TemporaryDirectory() as original, ThreadPoolExecutor(os.cpu_count()) as pool:
+        copy_project(ROOT, original)
+        # Many mutants share their tests, which need to pass only once.
+        selections = dict.fromkeys(mutant.tests for mutant in chosen)
+        baselines = {tests: pool.submit(run_tests, original, tests) for tests in selections}
+
+        def judge(mutant):
+            if baselines[mutant.tests].result() != 0:
+                return "its tests do not pass with the guard in place"
+            return trial(original, mutant)
+
+        for mutant, problem in zip(chosen, pool.map(judge, chosen), strict=True):
             missed += problem is not None
             print(f"{mutant.guard}: {'MISSED, ' + problem if problem else 'caught'}", flush=True)
     print(f"mutants: {len(chosen) - missed} passed, {missed} failed")
-    sys.exit(missed > 0)
+    return missed > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
