@@ -4,6 +4,7 @@ An exception is the user's object, and anything that we ask of it may raise in t
 functions lets that out, since it would break the bookkeeping that was dealing with the first error.
 """
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -55,3 +56,12 @@ def describe(error: BaseException) -> str:
         message = text_of(leaf)
         parts.append(f"{kind}: {message}" if message else kind)
     return "; ".join(parts)
+
+
+def printable(error: BaseException) -> BaseException:
+    """Return `error`, or if its traceback cannot be printed, a stand-in with the same frames."""
+    try:
+        traceback.format_exception(error)
+    except Exception:
+        return Exception(describe(error)).with_traceback(error.__traceback__)
+    return error

@@ -3,6 +3,8 @@
 import logging
 from contextlib import suppress
 
+from ._errors import printable
+
 logger = logging.getLogger("trio_lifecycle")
 
 
@@ -15,12 +17,11 @@ def log(
     error: BaseException | None = None,
 ) -> None:
     """Log a line. A handler that raises, or an error that cannot be printed, harms nothing."""
+    if not logger.isEnabledFor(level):
+        return
     extra = {"service": service, "event": event}
-    # A tuple, since logging would take the truth of an exception, which may be false.
-    exc_info = None if error is None else (type(error), error, error.__traceback__)
-    try:
+    with suppress(Exception):
+        # A tuple, since logging would take the truth of an exception, which may be false.
+        shown = None if error is None else printable(error)
+        exc_info = None if shown is None else (type(shown), shown, shown.__traceback__)
         logger.log(level, message, *args, exc_info=exc_info, extra=extra, stacklevel=2)
-    except Exception:
-        if error is not None:  # the line itself names the error, so it is worth having alone
-            with suppress(Exception):
-                logger.log(level, message, *args, extra=extra, stacklevel=2)

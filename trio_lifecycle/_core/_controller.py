@@ -23,8 +23,8 @@ from .._rules._budget import Budget
 from .._rules._order import edges
 from .._runtime._runtime import OWNER
 from ._body import Body
+from ._course import Course
 from ._remote import Remote, SignalHandler, in_signal_handler
-from ._sequence import Sequence
 from ._supervisor import Supervisor
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Controller:
         self._stopper.on_deadline = self._on_deadline
         self._body = Body()
         self._signals = _signals
-        self._sequence = Sequence(self._supervisor, self._body, _drain_delay, self._signals.restore)
+        self._course = Course(self._supervisor, self._body, _drain_delay, self._signals.restore)
         self._remote = Remote(self._supervisor)
 
     def __repr__(self) -> str:
@@ -84,7 +84,7 @@ class Controller:
         traceback: TracebackType | None,
     ) -> None:
         by_us = self._body.leave()
-        if isinstance(raised, GeneratorExit):  # an async generator's way to leave a block
+        if kind is GeneratorExit:  # an async generator's way to leave a block
             raised = None
         await self._finish(raised, interrupted=False, cancelled_by_us=by_us)
 
@@ -137,7 +137,7 @@ class Controller:
         """
         self._refuse_insiders("wait")
         with self._body.waiting():
-            await self._sequence.stopped.wait()
+            await self._course.stopped.wait()
         return cast(Report, self.report)
 
     async def wait_unwound(self) -> Report:
@@ -159,7 +159,7 @@ class Controller:
     @property
     def report(self) -> Report | None:
         """The report; ``None`` until ``STOPPED``."""
-        return self._sequence.report
+        return self._course.report
 
     def value(self, service: Service[T]) -> T:
         """Return the current value of a service. A job keeps its result after the end.
@@ -231,7 +231,7 @@ class Controller:
         self._signals.install(self._remote)
         self._nursery_manager = trio.open_nursery()
         nursery = await self._nursery_manager.__aenter__()
-        nursery.start_soon(self._sequence.run, nursery, name="trio_lifecycle sequence")
+        nursery.start_soon(self._course.run, nursery, name="trio_lifecycle course")
         try:
             await supervisor.start_is_over.wait()
         except BaseException as raised:
@@ -245,23 +245,23 @@ class Controller:
         self, raised: BaseException | None, *, interrupted: bool, cancelled_by_us: bool = False
     ) -> None:
         """See the shutdown through, and raise what the block must raise."""
-        sequence = self._sequence
+        course = self._course
         cancelled, error = split_cancelled(raised)
         if cancelled is not None:
             self._record.displaced(BODY, cancelled)
         if error is not None:
-            sequence.body_failed(error)
-        sequence.complete()
-        while not sequence.stopped.is_set():
+            course.body_failed(error)
+        course.complete()
+        while not course.stopped.is_set():
             try:
                 with trio.CancelScope(shield=True):
-                    await sequence.stopped.wait()
+                    await course.stopped.wait()
             except KeyboardInterrupt as interrupt:  # Trio delivers it through any shield
-                sequence.interrupted(interrupt)
+                course.interrupted(interrupt)
         try:
             await self._nursery_manager.__aexit__(None, None, None)
         except BaseExceptionGroup as group:
-            sequence.body_failed(group)
+            course.body_failed(group)
         if (to_raise := self._record.exception()) is not None:
             if to_raise is raised:
                 raise raised
@@ -285,4 +285,4 @@ class Controller:
 
     def _on_deadline(self, budget: Budget) -> None:
         self._remote.on_deadline(budget.deadline - self._record.now())
-        self._sequence.follow(budget)
+        self._course.follow(budget)

@@ -14,6 +14,7 @@ from ._runner import Runner
 MAX_DEPTH = 100
 # A subtree ends just before its host's deadline, so that the host can still return in time.
 _SHARE = 0.99
+_MAX_UNFINISHED = 1000
 
 
 class Guest(Protocol):
@@ -91,12 +92,15 @@ class Nest:
 
     def take_over(self, name: str, why: str, cause: Shutdown) -> bool:
         """Have the host answer for unfinished work, if a restart of the host may yet finish it."""
-        host = self._host
-        if host.spec.kind != "resource" or cause.trigger not in (Trigger.RESTART, Trigger.FAILURE):
+        place, turn = self._host.place, self._run.turn
+        is_restart = turn is not None and turn.cause.trigger is Trigger.RESTART
+        if not (self._is_part and (is_restart or cause.trigger is Trigger.FAILURE)):
             return False
-        if host.place.unfinished is None:
-            host.place.unfinished = {}
-        host.place.unfinished.setdefault(name, why)
+        if place.unfinished is None:
+            place.unfinished = {}
+        if len(place.unfinished) >= _MAX_UNFINISHED:
+            return False
+        place.unfinished.setdefault(name, why)
         return True
 
     def _leave(self) -> None:

@@ -342,7 +342,7 @@ class Runner:
         return self._owed is _Owed.AT_ANY_TURN or (wave.for_good and self._owed is not _Owed.NEVER)
 
     def pass_turn(self, wave: "Wave[Runner]") -> None:
-        """Let those that it waited for go on."""
+        """Let the turn go on to the services that were started before it."""
         if wave.for_good and not self.has_given_up:
             if self.place.is_down and self.spec.critical:
                 self._leave_unfinished("it was down, awaiting a restart")

@@ -22,7 +22,7 @@ _TURNS_AT_ONCE = 16
 
 
 class Stopper:
-    """Carries out the steps of a shutdown. `Sequence` says when each is due."""
+    """Carries out the steps of a shutdown. `Course` says when each is due."""
 
     def __init__(self, runtime: Runtime, countdown: Countdown, roster: Roster) -> None:
         self._runtime = runtime
@@ -94,7 +94,7 @@ class Stopper:
         self._shrink(self._runtime.now())  # the two clock readings may differ by a rounding error
         wave = self._countdown.wave
         assert wave is not None
-        for runner in wave.close():
+        for runner in wave.cut_off():
             runner.take_turn(wave)
             if runner.run.turn is not None:
                 runner.run.turn.run_out()
@@ -121,7 +121,7 @@ class Stopper:
         return ((owner.name, tasks) for owner in owners if (tasks := owner.tasks))
 
     def on_alarm(self) -> None:
-        """Hold each turn in progress to its slot of the budget."""
+        """Limit each turn in progress to its slot of the budget."""
         budget, now = self._countdown.budget, self._runtime.now()
         assert budget is not None
         for runner in list(self._roster.runners):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from .._base._errors import printable
 from .._base._log import log, logger
 from .._data._report import Report
 
@@ -47,7 +48,8 @@ def give_account(report: Report) -> None:
     if not (
         _reaches_stderr(logging.ERROR) or (report.clean and logger.isEnabledFor(logging.ERROR))
     ):
-        parts += (line for error in report.errors for line in traceback.format_exception(error))
+        for error in report.errors:
+            parts += traceback.format_exception(printable(error))
     if not report.clean and not _reaches_stderr(logging.WARNING):
         parts.append(f"{report}\n")
     with suppress(OSError, ValueError, AttributeError):  # stderr is closed, or there is none

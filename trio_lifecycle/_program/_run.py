@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import trio
 
-from .._base._errors import leaves
+from .._base._errors import is_a, leaves
 from .._core._controller import Controller
 from .._core._remote import Remote
 from .._data._check import Check
@@ -73,8 +73,8 @@ async def _main(app: Controller) -> str | int | None:
     found = list(leaves(raised)) if raised is not None else []
     for leaf in found:
         # One service's sys.exit(0) must not hide another's error.
-        if isinstance(leaf, SystemExit) and (leaf.code or len(found) == 1):
-            return leaf.code
+        if is_a(leaf, SystemExit) and ((code := cast(SystemExit, leaf).code) or len(found) == 1):
+            return code
     return 0 if report.clean else 1
 
 

@@ -36,15 +36,15 @@ class Phase(_Key):
     STALE_RUNNING = auto()  # the same, for a run that got ready
     DOOMED = auto()  # and then it has failed for good
 
-    # In its turn. Each of these is named after what follows.
-    RECYCLING = auto()  # DOWN
-    STOPPING = auto()  # RETURNED
-    FINISHING = auto()  # FINISHED
-    FAILING = auto()  # FAILED
-    FAILED_CLOSING = auto()  # FAILED, which it was already: only its stop callback runs
+    # In its turn.
+    RECYCLING = auto()  # and then it is DOWN
+    STOPPING = auto()  # and then it has RETURNED
+    FINISHING = auto()  # and then it is FINISHED
+    FAILING = auto()  # and then it has FAILED
+    FAILED_CLOSING = auto()  # it has FAILED already, and only its stop callback runs
 
     # It will not run again, though its stop callback may still be owed.
-    RETURNED = auto()
+    RETURNED = auto()  # with no error, whether it returned, was cancelled, or was down anyway
     FAILED = auto()
 
     # Over.
@@ -57,7 +57,7 @@ class Cue(_Key):
     LAUNCH = auto()  # a new run takes its first step
     READY = auto()  # the run has announced its value
     DONE = auto()  # a job or main service has returned
-    DONE_FOR_GOOD = auto()  # and its work counts even if it has been recalled
+    DONE_FOR_GOOD = auto()  # a main service has returned unasked, so a recall need not repeat it
     ENDED = auto()  # neither its run nor its stop callback is left
     RECALL = auto()  # it must run again: it has failed, or a value that it holds is gone
     GIVE_UP = auto()  # it has failed, and gets no restart

@@ -53,12 +53,12 @@ def edges(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
         loose[later] = None
 
 
-class Placed(Protocol):
+class HasNode(Protocol):
     @property
     def node(self) -> Node: ...
 
 
-P = TypeVar("P", bound=Placed)
+P = TypeVar("P", bound=HasNode)
 
 
 class StartGate(Generic[P]):
@@ -158,7 +158,7 @@ class Wave(Generic[P]):
         self.is_open = True
         return self._lower_the_floor()
 
-    def close(self) -> list[P]:
+    def cut_off(self) -> list[P]:
         """Give up on the order. Return those who are left, in the order of their turns."""
         self.is_open, self._floor = True, inf
         self._stacked, self._unreached, self._blocked = [], [], {}
@@ -195,5 +195,5 @@ class Wave(Generic[P]):
         return freed
 
 
-def _rank(member: Placed) -> int:
+def _rank(member: HasNode) -> int:
     return member.node.rank

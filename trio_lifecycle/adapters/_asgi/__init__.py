@@ -23,6 +23,8 @@ from .._listen import Server
 
 if TYPE_CHECKING:
     from hypercorn.config import Config
+else:  # Hypercorn is an extra, and `typing.get_type_hints` must work without it
+    Config = Any
 
 
 def asgi_server(

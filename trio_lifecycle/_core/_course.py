@@ -24,7 +24,7 @@ _LAST_SECONDS = 0.05
 _PARENT = Shutdown(Trigger.PARENT, "an enclosing scope was cancelled")
 
 
-class Sequence:
+class Course:
     """The waits of a lifecycle, in order: for a trigger, the drain delay, the body, the turns.
 
     It runs as one task, the only one that sees the caller's cancel scopes and acts on them.
