@@ -1,11 +1,15 @@
 """Measure side by side, and print tables. docs/performance.md has the method."""
 
 import argparse
+import compileall
 import platform
 import time
 from importlib import import_module
+from pathlib import Path
 
 import trio
+
+import trio_lifecycle
 
 # Each is a module here, with a main() that prints its tables.
 TOPICS = ["services", "growth", "signals", "servers", "memory"]
@@ -16,6 +20,8 @@ topics = parser.parse_args().topics or TOPICS
 if unknown := [topic for topic in topics if topic not in TOPICS]:
     parser.error(f"no such topic: {', '.join(unknown)}")
 
+# An installed package has its bytecode, whatever PYTHONDONTWRITEBYTECODE says.
+compileall.compile_dir(Path(trio_lifecycle.__file__).parent, quiet=1)
 print(f"Python {platform.python_version()}, Trio {trio.__version__}, {platform.machine()}")
 for topic in topics:
     print(f"\n## {topic}", flush=True)

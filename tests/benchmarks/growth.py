@@ -99,7 +99,7 @@ GROWTH = {
     "each restarts once, in turn": (each_restarts_once, 500),
     "checks with restart=": (checks_with_restart, 500),
     "subscribers": (subscribers, 1_000),
-    "lifecycles in one service": (lifecycles_in_one_service, 200),
+    "lifecycles in one service": (lifecycles_in_one_service, 500),
 }
 
 

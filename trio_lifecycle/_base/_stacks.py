@@ -30,14 +30,15 @@ def family(roots: Iterable[Task]) -> Iterator[tuple[Task, int]]:
         todo += [(child, depth + 1) for child in children]
 
 
-def is_inside(task: Task, ancestor: Task) -> bool:
-    while task is not ancestor:
+def ancestry(task: Task) -> Iterator[Task]:
+    """Yield a task, and each that must wait for it."""
+    while True:
+        yield task
         # A task that nursery.start() is launching belongs where it is going.
         nursery = task.eventual_parent_nursery or task.parent_nursery
         if nursery is None:
-            return False
+            return
         task = nursery.parent_task
-    return True
 
 
 def stacks(roots: Iterable[Task], limit: int = _MAX_TASKS) -> str:

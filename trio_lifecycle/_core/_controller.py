@@ -8,7 +8,6 @@ from trio.lowlevel import currently_ki_protected, enable_ki_protection
 
 from .._base import _arguments
 from .._base._cancelled import split_cancelled
-from .._base._stacks import is_inside
 from .._base._text import text_of
 from .._data._check import Check, Health
 from .._data._report import Interrupted, Report
@@ -21,7 +20,7 @@ from .._observe._diagram import diagram
 from .._observe._record import BODY
 from .._rules._budget import Budget
 from .._rules._order import edges
-from .._runtime._runtime import OWNER
+from .._runtime._runtime import CURRENT, current_owners
 from ._body import Body
 from ._course import Course
 from ._remote import Remote, SignalHandler, in_signal_handler
@@ -32,13 +31,13 @@ T = TypeVar("T")
 
 def current_controller() -> "Controller":
     """Return the innermost controller, from any task of a service, callback or probe."""
-    owner = OWNER.get()
-    if owner is None:
+    runtime = CURRENT.get()
+    if runtime is None:
         raise RuntimeError(
             "current_controller() was called outside any service; "
             "in the body of a block, write `async with lifecycle(...) as app`"
         )
-    return cast(Controller, owner.runtime.controller)
+    return cast(Controller, runtime.controller)
 
 
 class Controller:
@@ -273,13 +272,10 @@ class Controller:
             raise Interrupted(cast(Report, self.report)) from cancelled
 
     def _refuse_insiders(self, method: str) -> None:
-        owner = OWNER.get()
-        if owner is None or self._supervisor.runtime not in owner.runtime.lineage():
-            return
-        # A task that a service put in someone else's nursery is not waited for.
-        if any(is_inside(trio.lowlevel.current_task(), task) for task in owner.tasks):
+        owners = list(current_owners())
+        if any(owner.runtime is self._supervisor.runtime for owner in owners):
             raise RuntimeError(
-                f"{owner.name!r} called {method}() on a lifecycle that is waiting for it: "
+                f"{owners[0].name!r} called {method}() on a lifecycle that is waiting for it: "
                 "use `await stop_token.wait()` or `await app.token.wait()` instead"
             )
 

@@ -2,7 +2,7 @@
 
 from trio.lowlevel import enable_ki_protection
 
-from .._runtime._runtime import OWNER
+from .._runtime._runtime import current_owners
 from ._place import Kept
 from ._runner import Runner
 
@@ -11,7 +11,7 @@ class Inside:
     """The current run's view of its own service."""
 
     def __init__(self) -> None:
-        owner = OWNER.get()
+        owner = next(current_owners())
         assert isinstance(owner, Runner)
         self._runner = owner
         self.name = owner.runtime.record.path(owner.name)

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import trio
 
-from .._base._stacks import is_inside
+from .._base._stacks import ancestry
 from .._data._states import Shutdown, State, Trigger
-from .._runtime._runtime import OWNER, Runtime
+from .._runtime._runtime import Runtime, current_owners
 from ._runner import Runner
 
 #: Each level of nesting costs stack, in our code and in Trio's.
@@ -48,11 +48,10 @@ class Nest:
     @classmethod
     def find(cls, guest: Guest) -> "Nest | None":
         """Tie `guest` to the service that the current task is part of, if there is one."""
-        host = OWNER.get()
-        if not isinstance(host, Runner) or host.run.task is None:
+        host = next(current_owners(), None)
+        if not isinstance(host, Runner):
             return None
-        # A task that a service put in someone else's nursery has its context variables too.
-        if not is_inside(trio.lowlevel.current_task(), host.run.task):
+        if host.run.task not in ancestry(trio.lowlevel.current_task()):  # it is the stop callback
             return None
         if sum(1 for _ in host.runtime.lineage()) >= MAX_DEPTH:
             raise RuntimeError(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from types import MappingProxyType
+from types import CoroutineType, MappingProxyType
 from typing import Any, Protocol
 
 import trio
@@ -11,7 +11,7 @@ from trio.lowlevel import Task, disable_ki_protection, enable_ki_protection
 from .._base._cancelled import split_cancelled
 from .._data._service import Spec
 from .._data._token import StopToken
-from .._observe._record import Record
+from .._runtime._runtime import Owner
 from ._turn import Turn
 
 
@@ -81,8 +81,8 @@ class Run:
         tasks = (self.turn and self.turn.callback_task, self.task)
         return [task for task in tasks if isinstance(task, Task)]
 
-    def begin(self, now: float) -> None:
-        """Make the current task this run's."""
+    def begin(self, now: float) -> Task:
+        """Make the current task this run's, and return it."""
         launcher = self._launcher
         self.task = trio.lowlevel.current_task()
         self.scope = trio.CancelScope()
@@ -91,6 +91,7 @@ class Run:
             self.token = StopToken(launcher.note_cut_short)
         if launcher.spec.kind == "resource":
             self._may_leave = trio.Event()
+        return self.task
 
     @enable_ki_protection
     def started(self, value: object = None) -> None:
@@ -114,15 +115,20 @@ class Run:
         assert isinstance(self.subtrees, dict)
         del self.subtrees[subtree]
 
-    @disable_ki_protection  # or protection from Ctrl-C would pass down into the service
-    async def call(self, arguments: dict[str, Any]) -> object:
-        spec = self._launcher.spec
-        if spec.takes_status:
-            arguments["task_status"] = self
+    def _arguments(self, needs: Mapping[str, object]) -> dict[str, object]:
+        arguments: dict[str, object] = (
+            {"task_status": self} if self._launcher.spec.takes_status else {}
+        )
         if self.token is not None:
             arguments["stop_token"] = self.token
-        running = spec.fn(**arguments)
-        arguments.clear()  # this frame lasts as long as the service
+        if needs:
+            arguments.update(needs)
+        return arguments
+
+    @disable_ki_protection  # or protection from Ctrl-C would pass down into the service
+    async def call(self, needs: Mapping[str, object]) -> object:
+        spec = self._launcher.spec
+        running = spec.fn(**self._arguments(needs))
         if self._may_leave is not None:
             if not hasattr(running, "__aenter__"):
                 raise TypeError(
@@ -132,7 +138,7 @@ class Run:
                 self.started(value)
                 await self._may_leave.wait()
             return None
-        if not inspect.isawaitable(running):
+        if type(running) is not CoroutineType and not inspect.isawaitable(running):
             hint = "use resource()" if hasattr(running, "__aenter__") else "write `async def`"
             raise TypeError(
                 f"{spec.name!r} is not an async function, it returned {running!r}: {hint}, "
@@ -142,7 +148,7 @@ class Run:
 
 
 def sift(
-    raised: BaseException, scope: trio.CancelScope, name: str, record: Record
+    raised: BaseException, scope: trio.CancelScope, owner: Owner
 ) -> tuple[bool, BaseException | None]:
     """Tell whether we cancelled the code that `raised`, and return its real error if it has one."""
     if type(raised) is trio.Cancelled and raised.__context__ is None and scope.cancel_called:
@@ -150,9 +156,9 @@ def sift(
     cancelled, error = split_cancelled(raised)
     if cancelled is None:
         return False, error
-    record.displaced(name, cancelled)
+    owner.runtime.record.displaced(owner.name, cancelled)
     if error is None and not scope.cancel_called:
-        error = RuntimeError(f"{name!r} raised a Cancelled that was not meant for it")
+        error = RuntimeError(f"{owner.name!r} raised a Cancelled that was not meant for it")
         error.__cause__ = cancelled
     return scope.cancel_called, error
 

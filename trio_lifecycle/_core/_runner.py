@@ -20,13 +20,18 @@ from .._health._monitor import Monitor
 from .._rules._machine import GIVEN_UP, IN_GOOD_STANDING, SHOWN, TABLE, UP, Action, Cue, Phase
 from .._rules._order import Node, StartGate, Wave
 from .._rules._streak import Streak
-from .._runtime._runtime import OWNER, Runtime
+from .._runtime._runtime import Runtime
 from ._countdown import Countdown
 from ._place import Kept, Place
 from ._run import Run, not_ready_in_time, returned_early, sift
 from ._turn import Turn
 
 _NOBODY: Mapping[Any, Any] = MappingProxyType({})
+
+# Every service meets these, and a member of an enum is slow to look up.
+PENDING, DOWN, RETURNED = Phase.PENDING, Phase.DOWN, Phase.RETURNED
+LAUNCH, READY, ENDED = Cue.LAUNCH, Cue.READY, Cue.ENDED
+LAST_TURN, CLOSED = Cue.LAST_TURN, Cue.CLOSED
 
 
 class Overseer(Protocol):
@@ -49,6 +54,9 @@ class _Owed(Enum):
     AT_LAST_TURN = auto()  # that run has crashed, and a restart does not call back for it
 
 
+_NEVER = _Owed.NEVER
+
+
 class Runner:
     """Gives the state machine its cues, and carries out its actions.
 
@@ -67,12 +75,12 @@ class Runner:
         self.countdown = overseer.countdown
         self.spec = spec
         self.node = node
-        self.phase = Phase.PENDING
+        self.phase = PENDING
         #: Its latest run, or before the first launch, the one to come.
         self.run = Run(self)
         self.place = Place(spec.name, self, self.run, spec.restart)
         self.value: Any = None
-        self._owed = _Owed.NEVER
+        self._owed = _NEVER
         self._is_spawned = False  # a task has been spawned for it, and has yet to take a step
         #: Whose values it gets, by keyword, and who gets its own.
         self.providers: Mapping[str, Runner] = _NOBODY
@@ -140,43 +148,46 @@ class Runner:
 
     def show(self) -> None:
         """Write its state to the record. Phases that pass within one step are never shown."""
-        state = SHOWN[self.phase]
+        state = SHOWN[phase := self.phase]
         if state is not self.place.state:
-            by_error = self.phase in GIVEN_UP or (self.phase is Phase.DOWN and self._has_backoff())
-            self.runtime.record.service_moved(self.place, state, by_error=by_error)
+            by_error = phase in GIVEN_UP or (phase is DOWN and self._has_backoff())
+            self.runtime.record.service_moved(self.place, state, by_error)
 
     def advance(self) -> None:
         run = self.run
-        if run.turn is not None and not run.is_busy:
-            self.runtime.alarms.clear(run.turn)
+        if run.turn is not None and run.task is None and run.turn.callback_scope is None:
+            run.turn.end()
             run.turn = None
-        wave = self._wave()
+        # A shutdown takes over from any restart.
+        wave = self.countdown.wave or (self.waves[0] if self.waves else None)
         if wave is not None and wave.is_free(self):
-            self.take_turn(wave)
+            if run.turn is None:
+                self.take_turn(wave)
             if run.turn is None or run.turn.is_overdue:
                 self.pass_turn(wave)
         if run.task is None and run.turn is None:
             self._rest()
-        self.show()
+        if SHOWN[self.phase] is not self.place.state:
+            self.show()
 
     def _rest(self) -> None:
         """Do what is due while nothing of it is running."""
         countdown = self.countdown
-        if self.phase is Phase.PENDING:
+        if self.phase is PENDING:
             if countdown.cause is None:
                 self._consider_launch()
             else:
                 self.cue(Cue.CALL_OFF)
-        elif self.phase is Phase.DOWN:
+        elif self.phase is DOWN:
             if countdown.is_ending:
                 self.cue(Cue.CALL_OFF)
             else:
                 self._note_down()
                 self._consider_launch()
-        if self.phase is Phase.RETURNED:
-            turn_is_to_come = countdown.wave is None or self in countdown.wave.left
-            if self._owed is _Owed.NEVER or not turn_is_to_come:
-                self.cue(Cue.CLOSED)
+        if self.phase is RETURNED:
+            wave = countdown.wave
+            if self._owed is _NEVER or not (wave is None or self in wave.left):
+                self.cue(CLOSED)
 
     # Starting
 
@@ -187,7 +198,7 @@ class Runner:
         if not self._overseer.gate.admits(self):
             return
         streak = self.place.streak
-        if not self._is_provided_for():
+        if self.providers and not self._is_provided_for():
             if not self.spec.critical:  # or one optional service could block the start for good
                 self.open_gate()
         elif streak is not None and streak.backoff and self.runtime.now() < streak.due_at:
@@ -197,43 +208,47 @@ class Runner:
             self.runtime.spawn(self._launch, name=self.place.name)
 
     def _is_provided_for(self) -> bool:
-        return not self.providers or all(each.phase in UP for each in self.providers.values())
+        return all(each.phase in UP for each in self.providers.values())
 
     def _still_wants_launch(self) -> bool:
-        if self.phase is Phase.PENDING:
-            return self.countdown.cause is None and self._is_provided_for()
-        return self.phase is Phase.DOWN and not self.countdown.is_ending and self._is_provided_for()
+        if self.providers and not self._is_provided_for():
+            return False
+        if self.phase is PENDING:
+            return self.countdown.cause is None
+        return self.phase is DOWN and not self.countdown.is_ending
 
     @enable_ki_protection
     async def _launch(self) -> None:
         self._is_spawned = False
         if self._still_wants_launch():  # much can happen between a spawn and its first step
-            OWNER.set(self)
-            arguments = {keyword: each.value for keyword, each in self.providers.items()}
+            needs = self._needs() if self.providers else _NOBODY
             run = self._begin_run()
             result, cancelled, error = None, False, None
             try:
                 with run.scope:
                     try:
-                        result = await run.call(arguments)
+                        result = await run.call(needs)
                     except BaseException as raised:
-                        cancelled, error = sift(raised, run.scope, self.name, self.runtime.record)
+                        cancelled, error = sift(raised, run.scope, self)
             except RuntimeError as misnested:  # it left a cancel scope open
                 error = misnested
             self._end_run(result, cancelled, error)
         self.runtime.settle(self)
 
+    def _needs(self) -> Mapping[str, object]:
+        return {keyword: each.value for keyword, each in self.providers.items()}
+
     def _begin_run(self) -> Run:
         spec, runtime = self.spec, self.runtime
-        if self.phase is Phase.DOWN:
+        if self.phase is DOWN:
             self.run = Run(self)
             runtime.alarms.clear(self)
             if self.place.streak is not None:
                 self.place.streak.backoff = None
         run, now = self.run, runtime.now()
-        run.begin(now)
+        runtime.owners[run.begin(now)] = self
         runtime.record.launched(self.place, run)
-        self.cue(Cue.LAUNCH)
+        self.cue(LAUNCH)
         self.show()
         if spec.kind == "service" and not spec.takes_status:
             self.on_ready(run, None)
@@ -245,14 +260,14 @@ class Runner:
         self._take_value(value)
         if self.spec.start_timeout < inf:
             self.runtime.alarms.clear(self)
-        self.cue(Cue.READY)
+        self.cue(READY)
         self.show()
         self.runtime.settle()
 
     def _take_value(self, value: object) -> None:
         self.value = value
         self.run.ready_at = self.runtime.now()
-        self._owed = _Owed.NEVER if self.spec.stop is None else _Owed.AT_ANY_TURN
+        self._owed = _NEVER if self.spec.stop is None else _Owed.AT_ANY_TURN
 
     def on_alarm(self) -> None:
         """Its backoff has ended, or its start timeout has passed. The phase tells which."""
@@ -267,6 +282,8 @@ class Runner:
 
     def _end_run(self, result: object, cancelled: bool, error: BaseException | None) -> None:
         spec, run = self.spec, self.run
+        assert run.task is not None
+        del self.runtime.owners[run.task]
         run.task = None
         if spec.start_timeout < inf:
             self.runtime.alarms.clear(self)
@@ -301,7 +318,7 @@ class Runner:
 
     def on_callback_ended(self, raised: BaseException | None, scope: trio.CancelScope) -> None:
         if raised is not None:
-            _, error = sift(raised, scope, self.name, self.runtime.record)
+            _, error = sift(raised, scope, self)
             if error is not None:
                 self.fail(error)
         self._wind_up()
@@ -312,8 +329,8 @@ class Runner:
             self.run.stopped_at = now = self.runtime.now()
             if self.place.streak is not None:
                 self.place.streak.start_backoff(now)
-            if not self.run.is_busy:
-                self.cue(Cue.ENDED)
+            if self.run.turn is None or self.run.turn.callback_scope is None:
+                self.cue(ENDED)
 
     def fail(self, error: BaseException) -> None:
         self._overseer.fail(self, error)
@@ -327,23 +344,17 @@ class Runner:
 
     # Turns
 
-    def _wave(self) -> "Wave[Runner] | None":
-        """Return the wave in which its turn comes. A shutdown takes over from any restart."""
-        if self.countdown.wave is not None:
-            return self.countdown.wave
-        return self.waves[0] if self.waves else None
-
     def take_turn(self, wave: "Wave[Runner]") -> None:
         """Begin its turn, unless it is in one, or has nothing to stop."""
         if self.run.turn is None and (self.run.task is not None or self._calls_back(wave)):
-            self.cue(Cue.LAST_TURN if wave.for_good else Cue.TURN)
+            self.cue(LAST_TURN if wave.for_good else Cue.TURN)
 
     def _calls_back(self, wave: "Wave[Runner]") -> bool:
-        return self._owed is _Owed.AT_ANY_TURN or (wave.for_good and self._owed is not _Owed.NEVER)
+        return self._owed is _Owed.AT_ANY_TURN or (wave.for_good and self._owed is not _NEVER)
 
     def pass_turn(self, wave: "Wave[Runner]") -> None:
         """Let the turn go on to the services that were started before it."""
-        if wave.for_good and not self.has_given_up:
+        if wave.for_good and self.phase not in GIVEN_UP:
             if self.place.is_down and self.spec.critical:
                 self._leave_unfinished("it was down, awaiting a restart")
             elif self.spec.main and self.run.started_at is None:
@@ -376,7 +387,8 @@ class Runner:
         if self.checks is not None:
             self.resume_checks()
         self.open_gate()
-        self.runtime.agenda += self.holders
+        if self.holders:
+            self.runtime.agenda += self.holders
 
     def resume_checks(self) -> None:
         is_wanted = self.phase in UP and not (self.phase is Phase.FINISHED and self.spec.main)
@@ -398,17 +410,17 @@ class Runner:
             self.checks.suspend()
 
     def _begin_turn(self) -> None:
-        spec, run, wave = self.spec, self.run, self._wave()
-        assert wave is not None
+        spec, run = self.spec, self.run
+        wave = self.countdown.wave or self.waves[0]
         is_serving = run.task is not None and run.ready_at is not None
         if not is_serving:
             self.runtime.alarms.clear(self)  # its start timeout, or its backoff
         callback = None
         if spec.stop is not None and self._calls_back(wave):
-            self._owed = _Owed.NEVER
+            self._owed = _NEVER
             callback = partial(spec.stop, self.value) if spec.stop_takes_value else spec.stop
         graceful = spec.graceful and is_serving and not run.scope.cancel_called
-        run.turn = Turn(self, run, wave.cause, graceful=graceful)
+        run.turn = Turn(self, run, wave.cause, graceful)
         run.stopping_at = now = self.runtime.now()
         run.stopped_at = None
         self.show()

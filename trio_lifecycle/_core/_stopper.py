@@ -14,7 +14,7 @@ from .._observe._record import BODY
 from .._rules._budget import Budget
 from .._rules._machine import Cue
 from .._rules._order import Wave
-from .._runtime._runtime import OWNER, Owner, Runtime
+from .._runtime._runtime import Owner, Runtime, current_owners
 from ._countdown import Countdown
 from ._roster import Roster
 
@@ -141,6 +141,6 @@ class Stopper:
         self.on_alarm()
 
     def _note_cut_short(self, why: str) -> None:
-        owner = OWNER.get()
-        is_ours = owner is not None and owner.runtime is self._runtime
-        self._runtime.record.cut_short(owner.name if owner and is_ours else BODY, why)
+        owners = current_owners() if trio.lowlevel.in_trio_task() else ()
+        names = (owner.name for owner in owners if owner.runtime is self._runtime)
+        self._runtime.record.cut_short(next(names, BODY), why)

@@ -67,8 +67,7 @@ class Supervisor:
             self.stopper.ceiling = self.nest.ceiling
         self.runtime.enter()
         self.started_at = self.runtime.now()
-        for runner in self.roster.runners:
-            self.gate.close(runner.node)
+        self.gate.close_all([runner.node for runner in self.roster.runners])
         self.record.lifecycle_moved(State.STARTING)
 
     def launch(self, nursery: trio.Nursery) -> None:

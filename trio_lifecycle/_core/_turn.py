@@ -16,7 +16,7 @@ from .._data._states import Shutdown
 from .._data._token import StopToken
 from .._rules._budget import Budget
 from .._rules._order import Node
-from .._runtime._runtime import OWNER, Runtime
+from .._runtime._runtime import Runtime
 from ._countdown import Countdown
 
 _REASON = "its turn to stop has come"
@@ -64,7 +64,7 @@ class Turn:
         "callback_scope", "callback_task", "cause", "is_overdue",
     )  # fmt: skip
 
-    def __init__(self, taker: Taker, run: Stoppable, cause: Shutdown, *, graceful: bool) -> None:
+    def __init__(self, taker: Taker, run: Stoppable, cause: Shutdown, graceful: bool) -> None:
         self._taker = taker
         self._run = run
         self._graceful = self._is_patient = graceful
@@ -108,6 +108,10 @@ class Turn:
         self._move_on_at = min(self._move_on_at, move_on_at)
         if not self.is_overdue:
             self._announce()
+
+    def end(self) -> None:
+        if self._move_on_at < inf or self._cancel_at < inf:
+            self._taker.runtime.alarms.clear(self)
 
     def run_out(self) -> None:
         """Pass both deadlines at once, since the budget is over."""
@@ -179,10 +183,11 @@ class Turn:
 
     @enable_ki_protection
     async def _call_back(self, callback: Callable[[], object], scope: trio.CancelScope) -> None:
-        OWNER.set(self._taker)
-        self.callback_task = trio.lowlevel.current_task()
+        self.callback_task = task = trio.lowlevel.current_task()
+        self._taker.runtime.owners[task] = self._taker
         with scope:
             result = await outcome.acapture(call_back, callback)
+        del self._taker.runtime.owners[task]
         self.callback_scope = self.callback_task = None
         raised = result.error if isinstance(result, outcome.Error) else None
         if raised is not None and scope.cancel_called and split_cancelled(raised)[0] is not None:

@@ -14,7 +14,7 @@ from .._base._stacks import position
 from .._base._text import one_line, text_of
 from .._data._check import Check, CheckResult, Degraded
 from .._data._states import CheckStatus
-from .._runtime._runtime import OWNER, Runtime
+from .._runtime._runtime import Runtime
 
 OK = CheckResult(CheckStatus.OK)
 _STALE_AFTER_INTERVALS = 3
@@ -117,13 +117,12 @@ class Monitor:
         runtime = self.runtime
         result = None
         if not scope.cancel_called:
-            OWNER.set(self)
             self.tasks = [trio.lowlevel.current_task()]
-            runtime.probing[self] = None
+            runtime.owners[self.tasks[0]], runtime.probing[self] = self, None
             args = (self._get_value(),) if self.check._takes_value else ()
             with scope:
                 ending = await outcome.acapture(call_back, self.check.probe, *args)
-            del runtime.probing[self]
+            del runtime.owners[self.tasks[0]], runtime.probing[self]
             result = self._judge(ending)
         self._scope, self.tasks = None, []
         if self.is_active and self.check.interval is not None:

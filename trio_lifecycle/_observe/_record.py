@@ -103,7 +103,7 @@ class Record:
         entry.restarts += entry.times is not times
         entry.times = times
 
-    def service_moved(self, entry: Entry, state: ServiceState, *, by_error: bool) -> None:
+    def service_moved(self, entry: Entry, state: ServiceState, by_error: bool) -> None:
         if self.closed:
             return
         entry.state = state

@@ -73,7 +73,7 @@ class Watchdog:
                 if self._backstop_fd == STDERR:
                     self._backstop_fd = _stderr_that_cannot_block()
                 timeout = self._seconds_until(_FAULTHANDLER_ACTS)
-                with blocked(signal.valid_signals()), suppress(RuntimeError):
+                with suppress(RuntimeError):
                     faulthandler.dump_traceback_later(timeout, exit=True, file=self._backstop_fd)
 
     def stand_down(self) -> None:

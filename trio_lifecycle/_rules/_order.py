@@ -7,6 +7,7 @@ spelled out as edges, whose number would be quadratic. Each node has a rank inst
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from .._data._states import Shutdown
@@ -60,6 +61,8 @@ class HasNode(Protocol):
 
 P = TypeVar("P", bound=HasNode)
 
+_rank = attrgetter("node.rank")
+
 
 class StartGate(Generic[P]):
     """Says who may start. While a node is *closed*, nothing that waits for it may.
@@ -79,6 +82,11 @@ class StartGate(Generic[P]):
         self._still_closed: dict[P, list[Node]] = {}
         self._serial = 0
 
+    def close_all(self, nodes: Iterable[Node]) -> None:
+        """Begin with these nodes closed. They must be in order."""
+        self._closed_ranks = [node.rank for node in nodes]
+        self.closed, self._in_heap = set(self._closed_ranks), set(self._closed_ranks)
+
     def close(self, node: Node) -> None:
         self.closed.add(node.rank)
         if node.rank not in self._in_heap:
@@ -96,7 +104,8 @@ class StartGate(Generic[P]):
             self._in_heap.remove(heappop(ranks))
         while stacked and (not ranks or stacked[0][0] <= ranks[0]):
             freed.append(heappop(stacked)[2])
-        self._turned_away.difference_update(freed)
+        if freed:
+            self._turned_away.difference_update(freed)
         if not ranks:  # an empty set keeps the memory that it once needed
             self.closed, self._in_heap, self._turned_away = set(), set(), set()
         return freed
@@ -193,7 +202,3 @@ class Wave(Generic[P]):
             else:
                 freed.append(unreached.pop())
         return freed
-
-
-def _rank(member: HasNode) -> int:
-    return member.node.rank

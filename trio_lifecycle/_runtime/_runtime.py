@@ -8,6 +8,7 @@ from typing import Protocol
 import trio
 from trio.lowlevel import Task
 
+from .._base._stacks import ancestry
 from .._observe._record import Record
 from ._alarms import Alarms
 
@@ -23,8 +24,22 @@ class Owner(Protocol):
     def tasks(self) -> Sequence[Task]: ...
 
 
-#: On whose behalf the current task runs. Its children and its threads inherit this.
-OWNER: contextvars.ContextVar[Owner | None] = contextvars.ContextVar("trio_lifecycle", default=None)
+#: The runtime of the innermost lifecycle. Services' tasks and threads inherit it.
+CURRENT: "contextvars.ContextVar[Runtime | None]" = contextvars.ContextVar(
+    "trio_lifecycle", default=None
+)
+
+
+def current_owners() -> Iterator[Owner]:
+    """Yield those whom the current task is part of, innermost first: one for each lifecycle."""
+    runtime = CURRENT.get()
+    # A task that a service put in someone else's nursery has its variables, but is not part of it.
+    for task in ancestry(trio.lowlevel.current_task()):
+        if runtime is None:
+            return
+        if (owner := runtime.owners.get(task)) is not None:
+            yield owner
+            runtime = runtime.outer
 
 
 class Mover(Protocol):
@@ -50,6 +65,8 @@ class Runtime:
         # A queue takes the place of recursion over the graph, whose chains can be long.
         self.agenda: deque[Mover] = deque()
         self._on_settled = on_settled
+        #: On whose behalf each of our own tasks runs.
+        self.owners: dict[Task, Owner] = {}
         #: The checks whose probes are running.
         self.probing: dict[Owner, None] = {}
         #: Called with a check's name if its probe raises SystemExit or KeyboardInterrupt.
@@ -64,6 +81,7 @@ class Runtime:
         """Take up the caller's clock and context variables."""
         self.now = self.record.now = trio.lowlevel.current_clock().current_time
         self._context = contextvars.copy_context()
+        self._context.run(CURRENT.set, self)
 
     def spawn(self, fn: Callable[..., Awaitable[None]], *args: object, name: str) -> None:
         # Whichever task is running spawns the next, and must not pass on its own variables.
