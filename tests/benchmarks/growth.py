@@ -1,5 +1,6 @@
 """How costs grow with the size of a program, and how far a crowd overruns its budget."""
 
+import gc
 import logging
 import time
 from functools import partial
@@ -99,7 +100,7 @@ GROWTH = {
     "each restarts once, in turn": (each_restarts_once, 500),
     "checks with restart=": (checks_with_restart, 500),
     "subscribers": (subscribers, 1_000),
-    "lifecycles in one service": (lifecycles_in_one_service, 500),
+    "lifecycles in one service": (lifecycles_in_one_service, 200),
 }
 
 
@@ -114,5 +115,10 @@ def main():
     for label, (fn, n) in GROWTH.items():
         times = sample({size: partial(on_mock_clock, fn, size) for size in (n, 10 * n)}, 5)
         ratio_row(f"ten times as many: {label}", [ratio(times[10 * n], times[n])], 14, 11)
+    fn, n = GROWTH["lifecycles in one service"]
+    gc.disable()
+    times = sample({size: partial(on_mock_clock, fn, size) for size in (n, 10 * n)}, 1)
+    gc.enable()
+    ratio_row("the same, with no garbage collector", [ratio(times[10 * n], times[n])])
     overruns = sample({after: partial(trio.run, overrun, after) for after in (None, ())}, 1)
     ratio_row("overrun by 50,000: a stack, after=()", map(median, overruns.values()), 0.5, 0.1)

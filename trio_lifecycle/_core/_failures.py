@@ -36,6 +36,7 @@ def _decide_restart(runner: Runner, error: BaseException, *, unhealthy: bool) ->
 def _give_up(runner: Runner, error: BaseException, stopper: Stopper) -> None:
     runner.runtime.record.gave_up(runner.place, error, critical=runner.spec.critical)
     runner.cue(Cue.GIVE_UP)
+    runner.runtime.agenda.append(runner)
     if runner.spec.critical or first_exit(error) is not None:
         stopper.trigger_by_error(runner.name, error)
 
@@ -84,7 +85,6 @@ def _fall_with(holder: Runner, provider: Runner, failed: Runner, stopper: Stoppe
     _give_up(holder, error, stopper)
     if not holder.spec.critical:
         holder.open_gate()
-    holder.runtime.agenda.append(holder)
     return True
 
 

@@ -39,7 +39,7 @@ class Nest:
         self._is_part = trio.lowlevel.current_task() is host.run.task or not host.is_up
         self._run.add_subtree(self)
         host.runtime.add_loose_end()
-        guest.runtime.outer = host.runtime
+        guest.runtime.host = host
         guest.runtime.on_unwound = self._leave
         guest.runtime.record.nest_in(self, host.runtime.record.path(host.name))
         if host.countdown.is_ending:
@@ -51,8 +51,8 @@ class Nest:
         host = next(current_owners(), None)
         if not isinstance(host, Runner):
             return None
-        if host.run.task not in ancestry(trio.lowlevel.current_task()):  # it is the stop callback
-            return None
+        if not any(task is host.run.task for task in ancestry(trio.lowlevel.current_task())):
+            return None  # it is part of the stop callback
         if sum(1 for _ in host.runtime.lineage()) >= MAX_DEPTH:
             raise RuntimeError(
                 f"lifecycles may be nested {MAX_DEPTH} deep at most, and the one inside "

@@ -33,13 +33,14 @@ CURRENT: "contextvars.ContextVar[Runtime | None]" = contextvars.ContextVar(
 def current_owners() -> Iterator[Owner]:
     """Yield those whom the current task is part of, innermost first: one for each lifecycle."""
     runtime = CURRENT.get()
+    if runtime is None:
+        return
     # A task that a service put in someone else's nursery has its variables, but is not part of it.
-    for task in ancestry(trio.lowlevel.current_task()):
-        if runtime is None:
-            return
-        if (owner := runtime.owners.get(task)) is not None:
-            yield owner
-            runtime = runtime.outer
+    tasks = ancestry(trio.lowlevel.current_task())
+    owner = next((runtime.owners[task] for task in tasks if task in runtime.owners), None)
+    while owner is not None:
+        yield owner
+        owner = owner.runtime.host
 
 
 class Mover(Protocol):
@@ -71,7 +72,8 @@ class Runtime:
         self.probing: dict[Owner, None] = {}
         #: Called with a check's name if its probe raises SystemExit or KeyboardInterrupt.
         self.on_exit_request: Callable[[str, BaseException], None] = lambda name, error: None
-        self.outer: Runtime | None = None
+        #: The service inside which this lifecycle runs.
+        self.host: Owner | None = None
         #: Set once no task is left, abandoned work and that of subtrees included.
         self.unwound = trio.Event()
         self.on_unwound: Callable[[], None] = lambda: None
@@ -100,7 +102,7 @@ class Runtime:
         each: Runtime | None = self
         while each is not None:
             yield each
-            each = each.outer
+            each = each.host and each.host.runtime
 
     def add_loose_end(self) -> None:
         self._loose_ends += 1
