@@ -102,7 +102,7 @@ class Runtime:
         each: Runtime | None = self
         while each is not None:
             yield each
-            each = each.host and each.host.runtime
+            each = None if each.host is None else each.host.runtime
 
     def add_loose_end(self) -> None:
         self._loose_ends += 1
