@@ -1,7 +1,7 @@
 """What the manual promises, as rules over a stage's records.
 
 The rules work from what the services themselves saw, and from the graph as it is written.
-They share no code with the controller.
+They share no code with the controller, and take only the manual's diagram from it.
 """
 
 from itertools import pairwise
@@ -11,12 +11,16 @@ import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle import Ending, Trigger
+from trio_lifecycle import Ending, ServiceState, Trigger
+from trio_lifecycle._rules._machine import visible_moves
 
 from .stage import BACKOFF
 
 NEVER = (inf, inf)
 CLOSE = 1e-9
+MOVES = visible_moves()
+# The reasons for a loss that a restart of the host can make good.
+UNFINISHED = ("it was down, awaiting a restart", "it is a main service")
 
 
 def leaves(error):
@@ -31,6 +35,14 @@ def read_all(channel):
         while True:
             items.append(channel.receive_nowait())
     return items
+
+
+def can_be_made_good(world, name):
+    # A host that is not ready is just cancelled, so only its own token tells of the restart.
+    report, host = world.app.report, world.host[2]
+    is_recalled = host.asked and host.token.cause.trigger is Trigger.RESTART
+    may_restart = is_recalled or report.cause.trigger is Trigger.FAILURE
+    return may_restart and report._why_cut_short[name].startswith(UNFINISHED)
 
 
 def check(stage):
@@ -86,7 +98,7 @@ def check_the_block(stage):
         Trigger.PARENT: "cancel" in early,
         Trigger.SIGNAL: "signal" in early or interrupts,
         Trigger.FAILURE: blamed,
-        Trigger.COMPLETED: stage.body_finished or any(s.kind == "main" for s in top.scripts),
+        Trigger.COMPLETED: stage.body_finished or any(s.is_main for s in top.scripts),
     }[report.cause.trigger]
 
     # Guarantee 11: only a second signal shortens the budget.
@@ -105,6 +117,7 @@ class Judge:
         self.report = world.app.report
         self.events = read_all(world.events)
         world.forwarded = read_all(world.failures)
+        self.time_of = dict(zip(map(id, world.forwarded), world.failure_times, strict=True))
         world.is_critical = {script.name: script.critical for script in self.scripts}
         self.trigger = world.triggered
         self.budget = world.first_deadline - self.trigger.time
@@ -124,25 +137,76 @@ class Judge:
         self.was_running = "running" in states
         for index, script in enumerate(self.scripts):
             runs = world.runs[script.name]
+            self.check_states(script)
             self.check_starts(index, script, runs)
+            self.check_planned_turns(index, runs)
             self.check_restarts(script, runs)
             self.check_tokens(script, runs)
             self.check_callbacks(script, runs)
             self.check_turn(index, script, runs)
             self.check_losses(script, runs)
             self.check_errors(script, runs)
+            self.check_recovery(script, runs)
         if world.host:
             self.check_subtree(*world.host)
 
     def failures(self, script):
         return [failure for failure in self.world.forwarded if failure.service == script.name]
 
+    def check_states(self, script):
+        events = [event for event in self.events if event.service == script.name]
+        for old, new in pairwise([ServiceState.PENDING, *(event.state for event in events)]):
+            assert new in MOVES[old], f"the diagram has no move from {old} to {new}"
+        for failure in self.failures(script):
+            if not failure.will_restart:
+                shown = [
+                    event.state.value for event in events if event.time <= self.time_of[id(failure)]
+                ]
+                assert shown[-1] in ("stopping", "failed", "abandoned"), "it has given up"
+
+    def wave(self, index):
+        """This service, and all that hold its value, directly or not."""
+        found = {index}
+        for later in range(index + 1, len(self.scripts)):
+            if found.intersection(self.scripts[later].needs):
+                found.add(later)
+        return found
+
+    def check_planned_turns(self, index, runs):
+        """A restart's turn comes at the failure, unless a service of its own wave holds it up."""
+        for run in runs:
+            if not run.asked or run.asked.step >= self.trigger.step:
+                continue
+            now = run.asked.time
+            failures = [
+                (self.time_of[id(failure)], self.wave(i))
+                for i, script in enumerate(self.scripts)
+                for failure in self.failures(script)
+                if self.time_of[id(failure)] <= now
+            ]
+            if any(time == now and index in wave for time, wave in failures):
+                continue
+            # A member of two waves takes its turn in the first, and so passes that one's delay on.
+            members = {index}
+            for _ in failures:
+                members = members.union(*(wave for _, wave in failures if wave & members))
+            works = [
+                work
+                for i in members - {index}
+                for book in (self.world.runs, self.world.callbacks)
+                for work in book[f"s{i}"]
+            ]
+            assert any(
+                work.ended.time == now or work.stopping.time < now < work.ended.time
+                for work in works
+            ), "a restart waits only for its own wave"
+
     def check_starts(self, index, script, runs):
         for run in runs:
             assert run.began.step <= self.trigger.step, "nothing launches in a shutdown"
             for i in script.waits_for(index):
                 theirs = self.world.runs[f"s{i}"]
-                if self.scripts[i].critical and self.scripts[i].kind != "main":
+                if self.scripts[i].critical and not self.scripts[i].is_main:
                     assert any(r.ready and r.ready <= run.began for r in theirs)
             for name, value in run.got.items():
                 current = [r for r in self.world.runs[name] if r.began <= run.began][-1]
@@ -150,7 +214,7 @@ class Judge:
                 assert not (current.error and current.ended < run.began)
         # With nothing going wrong before it, the time of its launch follows from the graph.
         earlier = [self.scripts[i] for i in script.waits_for(index)]
-        if all(not self.failures(s) and s.kind != "main" for s in self.scripts[: index + 1]):
+        if all(not self.failures(s) and not s.is_main for s in self.scripts[: index + 1]):
             firsts = [self.world.runs[s.name][:1] for s in earlier]
             due = max((r[0].ready or NEVER if r else NEVER for r in firsts), default=(0, None))[1]
             due = self.events[0].time if due is None else due
@@ -175,8 +239,10 @@ class Judge:
                 for name in run.got:
                     for later in self.world.runs[name]:
                         newer = later.began > run.began and provided in self.world.runs[name]
-                        if newer and run.ended > later.began and script.kind != "main":
-                            assert later.began.time >= run.asked.time + self.world.timeout - CLOSE
+                        if newer and run.ended > later.began and not script.is_main:
+                            asked = run.asked or run.cancelled
+                            waited = later.began.time - asked.time
+                            assert waited >= self.world.timeout - CLOSE or not run.token
 
     def check_tokens(self, script, runs):
         for run in runs:
@@ -184,7 +250,8 @@ class Judge:
                 assert run.token.cause is self.report.cause, "guarantee 3"
             elif run.asked and run.asked.step < self.trigger.step:
                 assert run.token.cause.trigger is Trigger.RESTART
-            if run.cancelled and run.cancelled.time < run.began.time + script.start_timeout:
+            in_time = run.cancelled and run.cancelled.time < run.began.time + script.start_timeout
+            if in_time and run.token:
                 assert run.asked and run.asked <= run.cancelled, "guarantee 2"
 
     def check_callbacks(self, script, runs):
@@ -208,11 +275,21 @@ class Judge:
                 found.add(later)
         return [self.scripts[i] for i in found - {index}]
 
+    def last_turn(self, script, run):
+        """When its turn came in the shutdown, if the run could tell."""
+        if run.token:
+            return run.asked if run.token.cause is self.report.cause else None
+        # With no token, callback or graceful wait, a turn is nothing but a cancellation.
+        if script.graceful or script.callback or not run.cancelled:
+            return None
+        timed_out = run.cancelled.time == run.began.time + script.start_timeout
+        return run.cancelled if run.cancelled.time > self.trigger.time and not timed_out else None
+
     def check_turn(self, index, script, runs):
         run = runs[-1] if runs else None
-        if not run or run.token.cause is not self.report.cause or self.forced:
+        turn = run and self.last_turn(script, run)
+        if not turn or self.forced:
             return
-        turn = run.asked
         works = [
             work
             for waiter in self.waiters(index)
@@ -222,10 +299,7 @@ class Judge:
         earliest = self.trigger.time + (self.world.drain_delay if drains else 0)
         assert turn.time >= earliest - CLOSE
         # What was already being stopped for a restart has a budget of its own.
-        adopted = any(
-            (work.asked or NEVER if work.token else work.began) < self.trigger < work.ended
-            for work in works
-        )
+        adopted = any(work.stopping < self.trigger < work.ended for work in works)
         slow_body = self.world.host is None and self.world.stage.case.body == "hang"
         if turn.time < self.four_fifths and not adopted:
             assert all(work.ended <= turn for work in works), "its waiters have ended"
@@ -263,9 +337,9 @@ class Judge:
             assert name in self.report.cut_short, "it was down, awaiting a restart"
         # And no false alarm: a well-behaved service is not blamed.
         innocent = not failures and not script.needs and not self.forced and self.budget > 0
-        if innocent and script.kind != "main" and name in self.report.cut_short:
+        if innocent and not script.is_main and name in self.report.cut_short:
             late = max(work.ended.time for work in works)
-            timed_out = runs[-1].asked or works[-1].began
+            timed_out = runs[-1].asked or (works[-1].began if runs[-1].token else self.trigger)
             assert late >= min(self.four_fifths, timed_out.time + script.stop_timeout)
 
     def check_errors(self, script, runs):
@@ -284,12 +358,32 @@ class Judge:
         if script.critical and any(not failure.will_restart for failure in failures):
             assert self.report.ending is not Ending.COMPLETED
 
+    def check_recovery(self, script, runs):
+        """A host that came back up answers for nothing that its subtree merely left unfinished."""
+        ups = [
+            e.time for e in self.events if e.service == script.name and e.state.value == "running"
+        ]
+        # A holder can get ready with a value that is gone already, and that is not coming back up.
+        last_up = ups[-1] if ups and not script.needs else -inf
+        inner = [w for w in self.world.stage.worlds if w.host and w.host[2] in runs]
+        for path in self.report.cut_short:
+            host, _, name = path.partition("/")
+            if name and host == script.name:
+                assert any(
+                    not can_be_made_good(w, name) or w.stopped.time >= last_up
+                    for w in inner
+                    if name in w.app.report.cut_short
+                ), "a restart has made that good"
+
     def check_subtree(self, outer, script, run):
         assert self.world.stopped.time <= outer.app.token.deadline + CLOSE or run.cancelled
         if self.world.stopped <= outer.stopped:
-            for loss in "cut_short", "abandoned":
-                for name in getattr(self.report, loss):
-                    assert f"{script.name}/{name}" in getattr(outer.app.report, loss)
+            for name in self.report.abandoned:
+                assert f"{script.name}/{name}" in outer.app.report.abandoned
+            is_back = any(r.ready for r in outer.runs[script.name] if r.began > run.began)
+            for name in self.report.cut_short:
+                if not (is_back and can_be_made_good(self.world, name)):
+                    assert f"{script.name}/{name}" in outer.app.report.cut_short
         for later in outer.runs[script.name]:
             if later.began > run.began:
                 inside = [w for runs in self.world.runs.values() for w in runs]

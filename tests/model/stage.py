@@ -1,8 +1,10 @@
 """Runs a case, and records what its services saw. It judges nothing."""
 
+import inspect
 import signal
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 import trio
@@ -12,6 +14,7 @@ import trio_lifecycle as tl
 LAST_CALL = 12  # when a case that no trigger has reached is stopped
 MAIN_TIME = 3
 BACKOFF = 0.5
+SURE = ("job", "main_job", "resource")  # for these, returning early cannot be scripted as a fault
 
 
 class Moment(NamedTuple):
@@ -28,9 +31,17 @@ class Work:
     token: tl.StopToken | None = None
     ready: Moment | None = None
     asked: Moment | None = None
+    left: Moment | None = None  # when a resource was let close
     cancelled: Moment | None = None
     ended: Moment | None = None
     error: BaseException | None = None
+
+    @property
+    def stopping(self):
+        """The first sign that it was being stopped. A callback is part of a stop from the start."""
+        if "value" in self.got:
+            return self.began
+        return self.asked or self.left or self.cancelled or Moment(inf, inf)
 
 
 class Stage(trio.abc.Instrument):
@@ -139,6 +150,7 @@ class World:
         self.callbacks = {script.name: [] for script in scripts}
         self.probes = {script.name: [] for script in scripts}
         self.triggered = self.stopped = self.first_deadline = None
+        self.failure_times = []  # in the order of `failures`, whose items carry none
         self.services = []
         for script in scripts:
             self.services.append(self.build(script))
@@ -154,8 +166,10 @@ class World:
             self.triggered, self.first_deadline = now, self.app.token.deadline
         if not self.stopped and self.app.state is tl.State.STOPPED:
             self.stopped = now
+        unseen = self.failures.statistics().current_buffer_used - len(self.failure_times)
+        self.failure_times += [now.time] * unseen
         for runs in self.runs.values():
-            if runs and not runs[-1].asked and runs[-1].token.cancelled:
+            if runs and runs[-1].token and not runs[-1].asked and runs[-1].token.cancelled:
                 runs[-1].asked = now
 
     @contextmanager
@@ -182,17 +196,19 @@ class World:
         )
         with self.record(book, token=token, got=got) as run:
             try:
-                with trio.move_on_after(script.fault_time if strikes else float("inf")) as fuse:
-                    if script.start_time:
+                with trio.move_on_after(script.fault_time if strikes else inf) as fuse:
+                    # A resource must yield unless it raises, so it starts before it is handed over.
+                    if script.start_time and script.kind == "resource":
                         await trio.sleep(script.start_time)
                     yield run
             except trio.Cancelled:
                 run.cancelled = self.stage.now()
                 with trio.CancelScope(shield=True):
                     await trio.sleep(script.hang_time)
-                if script.fault != "in_cleanup":
+                swallows = script.fault == "swallow" and (run.ready or script.kind != "resource")
+                if script.fault != "in_cleanup" and not swallows:
                     raise
-            if script.fault == "in_cleanup" and token.cancelled:
+            if script.fault == "in_cleanup" and (run.cancelled or (token and token.cancelled)):
                 raise OSError(script.name)
             if fuse.cancelled_caught and script.fault == "interrupt":
                 raise KeyboardInterrupt
@@ -202,20 +218,25 @@ class World:
     def build(self, script):
         now = self.stage.now
 
+        async def start():
+            if script.start_time:
+                await trio.sleep(script.start_time)
+
         async def serve(*, task_status=trio.TASK_STATUS_IGNORED, stop_token, **got):
             async with self.a_run(script, stop_token, got) as run:
+                await start()
                 run.ready = now()
                 task_status.started(run)
-                with trio.move_on_after(MAIN_TIME if script.kind == "main" else float("inf")):
-                    await stop_token.wait()
-                await trio.sleep(script.stop_time if stop_token.cancelled else 0)
+                with trio.move_on_after(MAIN_TIME if script.is_main else inf):
+                    await (stop_token.wait() if stop_token else trio.sleep_forever())
+                await trio.sleep(script.stop_time if stop_token and stop_token.cancelled else 0)
 
         async def plain(*, stop_token, **got):
             await serve(stop_token=stop_token, **got)
 
         async def job(*, stop_token, **got):
             async with self.a_run(script, stop_token, got) as run:
-                pass
+                await start()
             run.ready = now()
             return run
 
@@ -224,6 +245,7 @@ class World:
             async with self.a_run(script, stop_token, got) as run:
                 run.ready = now()
                 yield run
+                run.left = now()
                 await trio.sleep(script.stop_time)
 
         @asynccontextmanager
@@ -256,12 +278,13 @@ class World:
         make, fn = {
             "plain": (tl.Service, plain),
             "job": (tl.job, job),
+            "main_job": (tl.job, job),
             "resource": (tl.resource, resource),
             "subtree": (tl.resource, subtree),
         }.get(script.kind, (tl.Service, serve))
         check = tl.Check(probe, name=f"{script.name}-check", timeout=1, interval=interval)
         return make(
-            fn,
+            fn if script.token else without_token(fn),
             name=script.name,
             needs={f"s{i}": self.services[i] for i in script.needs},
             after=script.after and [self.services[i] for i in script.after],
@@ -270,10 +293,19 @@ class World:
             start_timeout=script.start_timeout,
             stop_timeout=script.stop_timeout,
             critical=script.critical,
-            main=script.kind == "main",
+            main=script.is_main,
             restart=restart,
             checks=[check] if script.check else (),
         )
 
 
-SURE = ("job", "resource")  # kinds for which returning early is not a fault that can be scripted
+def without_token(fn):
+    """Hide the `stop_token` parameter, so that the library makes no token."""
+
+    def call(**arguments):
+        return fn(stop_token=None, **arguments)
+
+    signature = inspect.signature(fn)
+    others = [each for each in signature.parameters.values() if each.name != "stop_token"]
+    call.__signature__ = signature.replace(parameters=others)
+    return call

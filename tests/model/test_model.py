@@ -1,46 +1,52 @@
-import logging
 import os
-import signal
+from dataclasses import replace
 
-import hypothesis
 import pytest
 
-from trio_lifecycle.testing import explore
-
-from . import rules
-from .cases import cases
+from .cases import Case, Script, generate
+from .play import FAST_PATH, TRANSITIONS, counting, play, play_seed, summary
+from .rare import RARE
+from .shrink import shrink
 from .stage import Stage
 
-CASES = int(os.environ.get("MODEL_CASES", 1000))
-
-
-def play(case):
-    stage = Stage(case)
-    before = signal.getsignal(signal.SIGUSR1)
-    explore(stage.main, schedules=1, seed=case.seed)
-    assert signal.getsignal(signal.SIGUSR1) is before
-    rules.check(stage)
+CASES = int(os.environ.get("MODEL_CASES", 2000))
+SEED = int(os.environ.get("MODEL_SEED", 0))
 
 
 @pytest.mark.timeout(60 + CASES / 10)
-def test_random_programs_keep_every_guarantee(caplog):
-    caplog.set_level(logging.CRITICAL, "trio_lifecycle")  # formatting tracebacks is the main cost
-    played = 0
+def test_random_programs_keep_every_guarantee():
+    with counting() as reached:
+        for seed in range(SEED, SEED + CASES):
+            play_seed(seed)
+    print(f"{CASES:,} random cases: {summary(reached)}")
 
-    @hypothesis.seed(int(os.environ.get("MODEL_SEED", 0)))
-    @hypothesis.settings(
-        max_examples=CASES,
-        deadline=None,
-        database=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(cases)
-    def run(case):
-        nonlocal played
-        played += 1
-        play(case)
 
-    run()
-    assert played >= CASES
-    assert not caplog.records or caplog.records[0].name == "trio_lifecycle", "an instrument broke"
+def test_the_fixed_cases_reach_every_transition():
+    with counting() as reached:
+        for case in RARE:
+            play(case)
+    print(summary(reached))
+    assert len(TRANSITIONS & set(reached)) == len(TRANSITIONS), summary(reached)
+
+
+@pytest.mark.parametrize("hang_time", [0, 50])
+def test_a_bare_service_takes_the_fast_path(hang_time):
+    bare = Script("s1", token=False, graceful=False, hang_time=hang_time)
+    with counting() as reached:
+        play(Case((Script("s0"), bare)))
+    assert reached[FAST_PATH] == 1
+
+
+def test_a_broken_instrument_fails_the_case(monkeypatch):
+    monkeypatch.setattr(Stage, "task_exited", lambda self, task: 1 / 0)
+    with pytest.raises(AssertionError, match="an instrument broke") as caught:
+        play(Case((Script("s0"),)))
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_shrinking_keeps_only_what_matters():
+    def has_a_job(case):
+        return any(script.kind == "job" for script in case.scripts)
+
+    case = next(filter(has_a_job, map(generate, range(100))))
+    assert shrink(replace(case, seed=1), has_a_job) == Case((Script("s0", "job"),))

@@ -1,0 +1,54 @@
+"""Play many random cases, across cores: python -m tests.model --cases 1000000 --jobs 2."""
+
+import argparse
+import sys
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from .play import FAST_PATH, counting, play_seed, summary
+
+BATCH = 500
+
+
+def play_batch(seeds):
+    """Return how many were played, what they reached, and the failure that ended the batch."""
+    with counting() as reached:
+        for played, seed in enumerate(seeds, 1):
+            try:
+                play_seed(seed)
+            except Exception:
+                return played, reached, traceback.format_exc()
+    return len(seeds), reached, None
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.model", description=__doc__)
+    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed; the others count up")
+    options = parser.parse_args()
+    if options.cases < 1 or options.jobs < 1:
+        parser.error("--cases and --jobs must be at least 1")
+    seeds = range(options.seed, options.seed + options.cases)
+    batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+    began, total, reached = time.monotonic(), 0, Counter()
+    # Cases raise signals, so each job needs the main thread of a process of its own.
+    pool = ProcessPoolExecutor(options.jobs)
+    try:
+        for played, counts, failure in pool.map(play_batch, batches):
+            total += played
+            reached += counts
+            if failure:
+                sys.exit(failure)
+            if total % (20 * BATCH) == 0:
+                print(f"{total:,} of {len(seeds):,}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(f"{total:,} cases passed in {time.monotonic() - began:.0f} s; {summary(reached)}")
+    print(f"{FAST_PATH}: {reached[FAST_PATH]:,} times")
+
+
+if __name__ == "__main__":
+    main()
