@@ -15,7 +15,7 @@ import trio_lifecycle as tl
 PINNED = Path(__file__).with_name("api.txt")
 MODULES = ["", ".adapters", ".testing", ".testing.plugin", ".prometheus"]
 # These are made by the library, so their constructors are not part of the promise.
-NOT_CONSTRUCTED = {"Controller", "RunLifecycle", "StopToken"}
+NOT_CONSTRUCTED = {"Controller", "Group", "Live", "RunLifecycle", "StopToken"}
 
 
 def public():

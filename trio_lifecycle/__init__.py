@@ -2,6 +2,8 @@
 
 from ._base._public import publish as _publish
 from ._core._controller import Controller, current_controller
+from ._core._group import Group, group
+from ._core._live import Live, live
 from ._data._backoff import Backoff
 from ._data._check import Check, CheckResult, Degraded, Health
 from ._data._report import Interrupted, Report
@@ -10,6 +12,7 @@ from ._data._service import Options, Service, job, resource
 from ._data._states import CheckStatus, Ending, ServiceState, Shutdown, State, Trigger
 from ._data._statistics import Event, Failure, ServiceStatistics, Statistics
 from ._data._token import StopToken
+from ._data._unavailable import Unavailable
 from ._program._lifecycle import lifecycle
 from ._program._run import run
 from ._services._periodic import periodic
@@ -25,8 +28,10 @@ __all__ = [
     "Ending",
     "Event",
     "Failure",
+    "Group",
     "Health",
     "Interrupted",
+    "Live",
     "Options",
     "Report",
     "Restart",
@@ -39,9 +44,12 @@ __all__ = [
     "StopToken",
     "Timers",
     "Trigger",
+    "Unavailable",
     "current_controller",
+    "group",
     "job",
     "lifecycle",
+    "live",
     "periodic",
     "resource",
     "run",

@@ -54,7 +54,7 @@ def test_each_move_keeps_the_rules(phase):
             assert Action.GO_DOWN in actions
         if cue is Cue.GIVE_UP:
             assert after in GIVEN_UP and Action.COUNT_OUT in actions
-        if phase in GIVEN_UP:
+        if phase in GIVEN_UP and cue is not Cue.REVIVE:
             assert after in GIVEN_UP or after is Phase.ABANDONED
         if cue is Cue.LAUNCH:
             assert phase in (Phase.PENDING, Phase.DOWN), "never beside an old run"
@@ -67,4 +67,6 @@ def test_a_service_that_has_given_up_never_shows_as_running():
 def test_every_state_can_be_reached_and_can_end():
     moves = visible_moves()
     assert set().union(*moves.values()) == set(ServiceState) - {ServiceState.PENDING}
-    assert all(not after or any(not moves[to] for to in after) for after in moves.values())
+    ends = {ServiceState.STOPPED, ServiceState.SKIPPED, ServiceState.ABANDONED}
+    assert {state for state, after in moves.items() if not after} == ends
+    assert all(after & ends for after in moves.values() if after)

@@ -22,7 +22,7 @@ def graph(rng):
     order, members = Order(), []
     for _ in range(12):
         named = [each.node for each in members if rng.random() < 0.2]
-        members.append(Member(order.add(named, is_stacked=rng.random() < 0.4)))
+        members.append(Member(order.add(named, rng.random() < 0.4)))
     return members
 
 

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from itertools import islice
 from math import inf
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -87,6 +88,16 @@ def name_for(fn: object, name: str | None) -> str:
     if not name:
         raise ValueError("name must not be empty; leave it out to use the function's name")
     return name
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    """Return the end of a message about an unknown name."""
+    import difflib  # here, since it is slow to import and seldom needed
+
+    if close := difflib.get_close_matches(name, list(islice(known, 10_000)), n=1):
+        return f"; did you mean {close[0]!r}?"
+    some = ", ".join(map(repr, islice(known, 8))) + (", ..." if len(known) > 8 else "")
+    return f"; there are {some}" if known else "; there are none"
 
 
 class Parameters(NamedTuple):

@@ -1,5 +1,6 @@
 """The public face of a lifecycle."""
 
+from collections.abc import Mapping
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, TypeVar, cast
 
@@ -15,6 +16,7 @@ from .._data._service import Service
 from .._data._states import Shutdown, State, Trigger
 from .._data._statistics import Event, Failure, Statistics
 from .._data._token import StopToken
+from .._data._unavailable import Unavailable
 from .._health import _answer
 from .._observe._diagram import diagram
 from .._observe._record import BODY
@@ -23,7 +25,10 @@ from .._rules._order import edges
 from .._runtime._runtime import CURRENT, current_owners
 from ._body import Body
 from ._course import Course
+from ._lookup import find
+from ._reload import Reloader
 from ._remote import Remote, SignalHandler, in_signal_handler
+from ._restart import restart
 from ._supervisor import Supervisor
 
 T = TypeVar("T")
@@ -55,16 +60,18 @@ class Controller:
         _timeout: float,
         _drain_delay: float,
         _signals: SignalHandler,
+        _overrides: Mapping[Service[Any], Service[Any]],
         /,
     ) -> None:
-        self._supervisor = Supervisor(self, _services, _checks, _timeout)
+        self._supervisor = Supervisor(self, _services, _checks, _timeout, _overrides)
         self._record = self._supervisor.record
         self._stopper = self._supervisor.stopper
         self._stopper.on_deadline = self._on_deadline
         self._body = Body()
         self._signals = _signals
         self._course = Course(self._supervisor, self._body, _drain_delay, self._signals.restore)
-        self._remote = Remote(self._supervisor)
+        self._reloader = Reloader(self._supervisor)
+        self._remote = Remote(self._supervisor, self._reloader)
 
     def __repr__(self) -> str:
         return f"<Controller of {len(self._record.entries)} services, {self.state.value}>"
@@ -165,15 +172,50 @@ class Controller:
 
         Raises:
             LookupError: If the service is not one of this lifecycle's.
-            RuntimeError: If it has no value now.
+            Unavailable: If it has no value now.
         """
         _arguments.instance("the argument of value()", service, Service)
-        place = self._supervisor.roster.places.get(service)
+        place = self._supervisor.roster.find(service)
         if place is None:
             raise LookupError(f"{service.name!r} is not one of this lifecycle's services")
         if not place.runner.has_value:
-            raise RuntimeError(f"{service.name!r} has no value: it is {place.state.value}")
+            raise Unavailable(f"{service.name!r} has no value: it is {place.state.value}")
         return cast(T, place.runner.value)
+
+    @enable_ki_protection
+    async def restart(self, service: Service[Any] | str) -> None:
+        """Stop a service and its holders as their turns would, and start them again.
+
+        It returns once the service is ready, or raises the error of its new run, which its policy
+        then treats as usual. This needs no policy and counts towards no limit. It cuts a backoff
+        short, runs a job again, and revives a service that gave up.
+
+        Args:
+            service: A service, or its name, such as ``"tenants/acme"`` or ``"host/inner"``.
+
+        Raises:
+            LookupError: If there is no such service.
+            Unavailable: If a shutdown refuses or overtakes it.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        supervisor, place = find(self._supervisor, service)
+        supervisor.changes.check_allowed(f"restart {place.name!r}")
+        await restart(supervisor.changes, place).outcome()
+
+    @enable_ki_protection
+    async def reload(self, *, timeout: float = 60) -> None:
+        """Start a new run of each ``reloadable`` service beside the old, and switch to them all.
+
+        If a new run fails, its error is raised, and nothing has changed. Calls made during a
+        reload share one more after it.
+
+        Raises:
+            TimeoutError: If the new runs are not ready after ``timeout`` seconds.
+            Unavailable: If a shutdown refuses or overtakes it.
+        """
+        _arguments.seconds("timeout", timeout, zero=False)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._reloader.request(timeout).outcome()
 
     @enable_ki_protection
     def errors(self) -> trio.MemoryReceiveChannel[Failure]:

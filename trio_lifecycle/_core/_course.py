@@ -161,6 +161,7 @@ class Course:
 
     def _write_report(self) -> None:
         record = self._record
+        self._stopper.count_what_lingers()
         times = self._supervisor.started_at, self._stopper.triggered_at, self._runtime.now()
         self.report = record.tally.report(self._cause, self._ending(), record.statistics(), *times)
         record.lifecycle_moved(State.STOPPED, f" after {self.report.duration:.3g}s")

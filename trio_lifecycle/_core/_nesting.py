@@ -8,6 +8,7 @@ import trio
 from .._base._stacks import ancestry
 from .._data._states import Shutdown, State, Trigger
 from .._runtime._runtime import Runtime, current_owners
+from ._place import Leftovers
 from ._runner import Runner
 
 #: Each level of nesting costs stack, in our code and in Trio's.
@@ -40,6 +41,8 @@ class Nest:
         self._run.add_subtree(self)
         host.runtime.add_loose_end()
         guest.runtime.host = host
+        if guest.runtime.has_reloadable and self._is_part:
+            host.runtime.note_reloadable()
         guest.runtime.on_unwound = self._leave
         guest.runtime.record.nest_in(self, host.runtime.record.path(host.name))
         if host.countdown.is_ending:
@@ -87,7 +90,9 @@ class Nest:
         return inf if turn is None else now + max(turn.deadline - now, 0) * _SHARE
 
     def note_loss(self, name: str, why: str, *, abandoned: bool) -> None:
-        self._host.runtime.record.note_loss(f"{self._host.name}/{name}", why, abandoned=abandoned)
+        host = self._host
+        path = f"{host.name}/{name}"
+        host.runtime.record.note_loss(path, why, abandoned=abandoned, aside=host.aside)
 
     def take_over(self, name: str, why: str, cause: Shutdown) -> bool:
         """Have the host answer for unfinished work, if a restart of the host may yet finish it."""
@@ -95,11 +100,12 @@ class Nest:
         is_restart = turn is not None and turn.cause.trigger is Trigger.RESTART
         if not (self._is_part and (is_restart or cause.trigger is Trigger.FAILURE)):
             return False
-        if place.unfinished is None:
-            place.unfinished = {}
-        if len(place.unfinished) >= _MAX_UNFINISHED:
+        if not self._host.is_current:
+            return True  # another run of the host has taken over
+        place.leftovers = place.leftovers or Leftovers()
+        if len(place.leftovers.unfinished) >= _MAX_UNFINISHED:
             return False
-        place.unfinished.setdefault(name, why)
+        place.leftovers.unfinished.setdefault(name, why)
         return True
 
     def _leave(self) -> None:

@@ -1,10 +1,12 @@
 """A service's place in a lifecycle: what stays the same from one run to the next."""
 
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
 from .._data._restart import Restart
 from .._observe._entry import Entry, Times
 from .._rules._streak import Streak
+from .._runtime._runtime import Mover
 
 R = TypeVar("R")
 
@@ -16,16 +18,38 @@ class Kept(Protocol):
         """Let go of it for good. Return what was lost with it, if anything."""
 
 
+class Leftovers:
+    """What a subtree leaves to its host when that restarts, until the host is back or is gone."""
+
+    def __init__(self) -> None:
+        #: Work left undone, by name. It is a loss only if the host never comes back.
+        self.unfinished: dict[str, str] = {}
+        self.kept: list[Kept] = []
+
+
 class Place(Entry, Generic[R]):
     """A service's name, history and restart policy, and the runner that has its current value."""
 
-    __slots__ = ("is_down", "runner", "streak", "unfinished")
+    __slots__ = (
+        "change", "group", "is_down", "is_live", "leftovers", "on_finished", "others", "runner",
+        "streak", "watchers",
+    )  # fmt: skip
 
     def __init__(self, name: str, runner: R, times: Times, policy: Restart | None) -> None:
-        super().__init__(name, times)
+        Entry.__init__(self, name, times)
         self.runner = runner
+        #: Its runners that are not current: one on trial, and those that have been replaced.
+        self.others: tuple[R, ...] = ()
         self.streak = None if policy is None else Streak(policy)
         #: It has been taken down for a restart, and has not been up since.
         self.is_down = False
-        #: What its subtree left undone at a restart. That is a loss only if it never comes back.
-        self.unfinished: dict[str, str] | None = None
+        #: Somebody reads its value through a `Live`.
+        self.is_live = False
+        self.leftovers: Leftovers | None = None
+        #: Who goes on the agenda whenever one of its runners has moved.
+        self.watchers: dict[Mover, None] | None = None
+        #: The latest `Change` that has joined its queue.
+        self.change: Any = None
+        # These two are for a member of a group.
+        self.group: Place[R] | None = None
+        self.on_finished: Callable[[], None] | None = None

@@ -11,6 +11,8 @@ import trio
 from trio.lowlevel import Task
 
 from .._data._states import Shutdown
+from .._data._unavailable import Unavailable
+from ._reload import TIMEOUT, Reloader
 from ._supervisor import Supervisor
 
 
@@ -29,7 +31,9 @@ class Remote:
     only leave a note, and ask the loop to act on it.
     """
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, reloader: Reloader) -> None:
+        self._reloader = reloader
+        self._reload_is_on_its_way = False
         self._supervisor = supervisor
         self._stopper = supervisor.stopper
         self._loop: trio.lowlevel.TrioToken | None = None
@@ -57,6 +61,22 @@ class Remote:
         stopper.pending = cause, self._supervisor.runtime.now()
         self.on_request(countdown.timeout)
         self._soon(stopper.trigger, cause)
+
+    @property
+    def has_reloadable(self) -> bool:
+        return self._supervisor.runtime.has_reloadable
+
+    def reload_soon(self) -> None:
+        if self._loop is not None and not self._reload_is_on_its_way:
+            self._reload_is_on_its_way = True
+            self._soon(self._reload)
+
+    def _reload(self) -> None:
+        self._reload_is_on_its_way = False
+        # Before the launch there is nothing to reload, and in a shutdown there is no point.
+        with suppress(Unavailable):
+            self._reloader.request(TIMEOUT)
+            self._supervisor.runtime.settle()
 
     def force_soon(self, why: str) -> None:
         """End the budget."""

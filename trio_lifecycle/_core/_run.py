@@ -12,6 +12,7 @@ from .._base._cancelled import split_cancelled
 from .._data._service import Spec
 from .._data._token import StopToken
 from .._runtime._runtime import Owner
+from ._live import Users
 from ._turn import Turn
 
 
@@ -46,8 +47,8 @@ class Run:
     """
 
     __slots__ = (
-        "_has_announced", "_launcher", "_may_leave", "is_cut_short", "ready_at", "scope",
-        "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "turn",
+        "_has_announced", "_launcher", "_may_leave", "error", "is_cut_short", "ready_at", "scope",
+        "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "turn", "users",
     )  # fmt: skip
 
     scope: trio.CancelScope
@@ -60,6 +61,10 @@ class Run:
         self.task: Task | None = None
         self.token: StopToken | None = None
         self.turn: Turn | None = None
+        #: The first error that it failed with.
+        self.error: BaseException | None = None
+        #: The `use()` blocks on its value, if anybody has a `Live` for that.
+        self.users: Users | None = None
         self.subtrees = _NO_SUBTREES
         self.started_at: float | None = None
         self.ready_at: float | None = None

@@ -35,6 +35,7 @@ class Stopper:
         self.triggered_at = inf
         #: Given the time now, the latest end that a host allows.
         self.ceiling: Callable[[float], float] = lambda now: inf
+        self.on_ending: Callable[[], None] = lambda: None
         self.on_trigger: Callable[[], None] = lambda: None
         self.on_deadline: Callable[[Budget], None] = lambda budget: None
 
@@ -64,6 +65,7 @@ class Stopper:
         """End restarts, here and in all subtrees, whose own triggers come later."""
         if not self._countdown.is_ending:
             self._countdown.is_ending = True
+            self.on_ending()
             for runner in self._roster.runners:
                 for subtree in runner.run.subtrees:
                     subtree.expect_end()
@@ -114,6 +116,13 @@ class Stopper:
             record.abandoned(
                 owner.name, stacks(owner.tasks) if record.will_log("abandoned") else ""
             )
+
+    def count_what_lingers(self) -> None:
+        """Put in the report any work that a removed member's subtree abandoned, and still runs."""
+        for runner in self._roster.runners:
+            if runner.aside is not None and runner.run.subtrees:
+                for name in runner.aside.abandoned:
+                    self._runtime.record.note_loss(name, "", abandoned=True)
 
     def still_running(self) -> Iterator[tuple[str, Sequence[Task]]]:
         """Yield the services and checks that have tasks. Another thread may call this."""

@@ -1,7 +1,7 @@
 """All the services of one lifecycle, and the parts that look after them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import trio
 
@@ -13,8 +13,10 @@ from .._observe._record import Record
 from .._rules._order import StartGate
 from .._runtime._runtime import Runtime
 from . import _failures
+from ._changes import Changes
 from ._countdown import Countdown
 from ._nesting import Nest
+from ._place import Place
 from ._roster import Roster
 from ._runner import Runner
 from ._stopper import Stopper
@@ -33,14 +35,18 @@ class Supervisor:
         services: Sequence[Service[Any]],
         checks: Sequence[Check],
         timeout: float,
+        overrides: Mapping[Service[Any], Service[Any]],
     ) -> None:
         self.record = Record(len(services))
         self.runtime = Runtime(controller, self.record, self._on_settled)
         self.runtime.on_exit_request = self._on_exit_request
         self.countdown = Countdown(timeout)
         self.gate: StartGate[Runner] = StartGate()
-        self.roster = Roster(self, services, checks)
+        self.changes = Changes(self.runtime, self.countdown)
+        self.roster = Roster(self, self.changes.lived)
+        self.roster.list_all(services, checks, overrides)
         self.stopper = Stopper(self.runtime, self.countdown, self.roster)
+        self.stopper.on_ending = self.changes.overtake
         self.stopper.on_trigger = self._on_trigger
         self.monitors = [Monitor(self.runtime, check, check.name) for check in checks]
         self.nest: Nest | None = None
@@ -48,7 +54,7 @@ class Supervisor:
         #: Set at RUNNING, or at a trigger that comes first.
         self.start_is_over = trio.Event()
         self.mains_are_done = trio.Event()
-        self._mains = {runner for runner in self.roster.runners if runner.spec.main}
+        self._mains = {runner.place for runner in self.roster.runners if runner.spec.main}
 
     @property
     def state(self) -> State:
@@ -56,7 +62,9 @@ class Supervisor:
 
     @property
     def services(self) -> list[Runner]:
-        return list(self.roster.runners)
+        """The current runners: those that are listed, and then the members of groups."""
+        places = cast("list[Place[Runner]]", list(self.record.entries.values()))
+        return [place.runner for place in places]
 
     # Starting
 
@@ -74,6 +82,13 @@ class Supervisor:
         self.runtime.nursery = nursery
         self.runtime.settle(*(self.roster.runners if self.countdown.cause is None else ()))
 
+    def launch_member(self, runner: Runner) -> None:
+        self.runtime.agenda.append(runner)
+        for provider in runner.providers.values():
+            if provider.has_given_up:
+                self.fail(runner, _failures.provider_gave_up(runner.name, provider))
+                return
+
     def _on_settled(self) -> None:
         wave = self.countdown.wave
         if wave is not None:
@@ -87,7 +102,7 @@ class Supervisor:
             for monitor in self.monitors:
                 monitor.resume()
             for runner in self.roster.runners:
-                if runner.checks is not None:
+                if runner.checks is not None and runner.is_current:
                     runner.resume_checks()
 
     def _on_trigger(self) -> None:
@@ -107,9 +122,16 @@ class Supervisor:
     def fail(self, runner: Runner, error: BaseException, *, unhealthy: bool = False) -> None:
         _failures.fail(runner, error, self.stopper, unhealthy=unhealthy)
 
-    def count_out(self, runner: Runner) -> None:
-        if runner in self._mains:
-            self._mains.remove(runner)
+    def drop(self, runner: Runner) -> None:
+        self.roster.drop(runner)
+
+    def count_in(self, place: Place[Runner]) -> None:
+        if place.group is None:
+            self._mains.add(place)
+
+    def count_out(self, place: Place[Runner]) -> None:
+        if place in self._mains:
+            self._mains.remove(place)
             if not self._mains:
                 self.mains_are_done.set()
 

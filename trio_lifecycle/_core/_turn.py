@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from math import inf
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import outcome
 import trio
@@ -18,6 +18,7 @@ from .._rules._budget import Budget
 from .._rules._order import Node
 from .._runtime._runtime import Runtime
 from ._countdown import Countdown
+from ._live import Users
 
 _REASON = "its turn to stop has come"
 _LEFT_BEHIND = "the others had to go on without it"
@@ -42,6 +43,7 @@ class Taker(Protocol):
     countdown: Countdown
     spec: Spec
     node: Node
+    is_leaving: bool
 
     @property
     def name(self) -> str: ...
@@ -52,23 +54,42 @@ class Taker(Protocol):
     def on_callback_ended(self, raised: BaseException | None, scope: trio.CancelScope) -> None: ...
 
 
+class Limits(NamedTuple):
+    cancel_at: float
+    move_on_at: float
+
+
+def limits_for(taker: Taker, now: float, at_most: Limits | None) -> Limits:
+    """Return the deadlines of a turn that begins now."""
+    if (budget := taker.countdown.budget) is not None:
+        cancel_at, move_on_at = budget.slot(now, taker.node.depth)
+    else:  # a planned stop has a budget of its own
+        cancel_at, move_on_at = Budget(now, now + taker.countdown.timeout, 1).slot(now, 0)
+    cancel_at = min(cancel_at, now + taker.spec.stop_timeout)
+    if at_most is None:
+        return Limits(cancel_at, move_on_at)
+    return Limits(min(cancel_at, at_most.cancel_at), min(move_on_at, at_most.move_on_at))
+
+
 class Turn:
     """Takes a run through the steps of a stop, against two deadlines.
 
-    Until the first it is *patient*: the callback and the graceful wait may go on. Then the run is
+    Until the first it is *patient*: the wait for `use()` blocks, the callback and the graceful
+    wait may go on. Then the run is
     cancelled. At the second the turn is *overdue*, and the other services stop waiting for it.
     """
 
     __slots__ = (
-        "_cancel_at", "_graceful", "_is_patient", "_move_on_at", "_run", "_taker",
-        "callback_scope", "callback_task", "cause", "is_overdue",
+        "_cancel_at", "_graceful", "_move_on_at", "_run", "_taker", "_users", "callback_scope",
+        "callback_task", "cause", "is_overdue", "is_patient",
     )  # fmt: skip
 
     def __init__(self, taker: Taker, run: Stoppable, cause: Shutdown, graceful: bool) -> None:
         self._taker = taker
         self._run = run
-        self._graceful = self._is_patient = graceful
+        self._graceful = self.is_patient = graceful
         self._cancel_at = self._move_on_at = inf
+        self._users: Users | None = None  # while it waits for `use()` blocks
         self.cause = cause
         #: This exists only while the callback runs.
         self.callback_scope: trio.CancelScope | None = None
@@ -77,31 +98,40 @@ class Turn:
 
     @property
     def deadline(self) -> float:
-        return self._cancel_at if self._is_patient else self._move_on_at
+        return self._cancel_at if self.is_patient else self._move_on_at
 
-    def begin(self, now: float, callback: Callable[[], object] | None) -> None:
+    def begin(
+        self,
+        now: float,
+        callback: Callable[[], object] | None,
+        users: Users | None,
+        at_most: Limits | None,
+    ) -> None:
         taker, run = self._taker, self._run
         budget = taker.countdown.budget
-        is_plain = not (self._graceful or callback is not None or run.subtrees or run.token)
+        is_plain = not (
+            self._graceful or callback is not None or run.subtrees or run.token or users
+        )
         if is_plain and budget is not None and not budget.reserve_starts <= now < budget.deadline:
             # Such a run nearly always ends within a step, so it is spared the cost of an alarm.
             # If it is still there when the reserve starts, `tighten` gives it its deadlines.
             # Nor are they any use once the budget is over, since `run_out` comes next.
             run.scope.cancel(_REASON)
             return
-        if budget is not None:
-            cancel_at, self._move_on_at = budget.slot(now, taker.node.depth)
-        else:  # a planned stop has a budget of its own
-            cancel_at, self._move_on_at = Budget(now, now + taker.countdown.timeout, 1).slot(now, 0)
-        self._cancel_at = min(cancel_at, now + taker.spec.stop_timeout)
-        if callback is not None:
-            self._is_patient = True
-            self.callback_scope = trio.CancelScope(shield=True)
-            name = f"{taker.name} (stop callback)"
-            taker.runtime.spawn(self._call_back, callback, self.callback_scope, name=name)
+        self._cancel_at, self._move_on_at = limits_for(taker, now, at_most)
+        self._users = users
+        self.call_back(callback)
         self._announce()
-        if callback is None:
+        if self.callback_scope is None:
             self._after_callback()
+
+    def call_back(self, callback: Callable[[], object] | None) -> None:
+        """Run the stop callback, after any wait for `use()` blocks, in a task of its own."""
+        if callback is not None or self._users is not None:
+            self.is_patient = True
+            self.callback_scope = trio.CancelScope(shield=True, deadline=self._cancel_at)
+            name = f"{self._taker.name} (stop callback)"
+            self._taker.runtime.spawn(self._call_back, callback, self.callback_scope, name=name)
 
     def tighten(self, cancel_at: float, move_on_at: float) -> None:
         self._cancel_at = min(self._cancel_at, cancel_at)
@@ -115,13 +145,13 @@ class Turn:
 
     def run_out(self) -> None:
         """Pass both deadlines at once, since the budget is over."""
-        if self._is_patient:
+        if self.is_patient:
             self._lose_patience_at_deadline()
         if not self.is_overdue:
             self._become_overdue()
 
     def on_alarm(self) -> None:
-        if self._is_patient:
+        if self.is_patient:
             self._lose_patience_at_deadline()
         elif not self.is_overdue:
             self._become_overdue()
@@ -130,6 +160,7 @@ class Turn:
     def _lose_patience_at_deadline(self) -> None:
         taker = self._taker
         what = "graceful wait" if self.callback_scope is None else "stop callback"
+        what = what if self._users is None else "wait for use() blocks"
         where = f" at {position(taker.tasks)}" if taker.runtime.record.will_log("cut_short") else ""
         taker.cut_short(f"its {what} ran out of time{where}")
         self._lose_patience()
@@ -139,7 +170,8 @@ class Turn:
         taker = self._taker
         budget = taker.countdown.budget
         if budget is None:
-            why = "it ignores cancellation, and cannot restart until it has ended"
+            why = "it ignores cancellation"
+            why += "" if taker.is_leaving else ", and cannot restart until it has ended"
             taker.cut_short(why, stacks(taker.tasks), again=True)
         elif self._move_on_at < budget.deadline:
             is_logged = taker.runtime.record.will_log("cut_short")
@@ -150,7 +182,7 @@ class Turn:
     def _announce(self) -> None:
         """Give the deadlines to all who go by them."""
         run = self._run
-        if run.token is not None and run.task is not None:
+        if run.token is not None and run.task is not None and self._users is None:
             run.token._fire(self.cause, self._cancel_at)
         if self.callback_scope is not None:
             self.callback_scope.deadline = self._cancel_at
@@ -177,22 +209,33 @@ class Turn:
     def _lose_patience(self) -> None:
         if self._run.task is not None:
             self._run.scope.cancel(_REASON)
-        if self._is_patient:
-            self._is_patient = False
+        if self.is_patient:
+            self.is_patient = False
             self._set_alarm()
 
     @enable_ki_protection
-    async def _call_back(self, callback: Callable[[], object], scope: trio.CancelScope) -> None:
+    async def _call_back(
+        self, callback: Callable[[], object] | None, scope: trio.CancelScope
+    ) -> None:
         self.callback_task = task = trio.lowlevel.current_task()
         self._taker.runtime.owners[task] = self._taker
         with scope:
-            result = await outcome.acapture(call_back, callback)
+            if self._users is not None:
+                # If this runs out of time, the callback still gets to do what needs no waiting.
+                await outcome.acapture(self._users.wait_until_none)
+                if self._users.open:
+                    self._taker.cut_short("its wait for use() blocks ran out of time")
+                self._users = None
+                self._announce()
+            result = await outcome.acapture(
+                call_back, (lambda: None) if callback is None else callback
+            )
         del self._taker.runtime.owners[task]
         self.callback_scope = self.callback_task = None
         raised = result.error if isinstance(result, outcome.Error) else None
         if raised is not None and scope.cancel_called and split_cancelled(raised)[0] is not None:
             self._taker.cut_short("its stop callback ran out of time")
             self._lose_patience()
-        elif self._is_patient:
+        elif self.is_patient:
             self._after_callback()
         self._taker.on_callback_ended(raised, scope)

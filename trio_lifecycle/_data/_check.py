@@ -1,5 +1,6 @@
 """Health checks and their results, as values."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,11 @@ class Check:
             timeout=_arguments.seconds("timeout", timeout, zero=False),
             interval=interval,
         )
+
+    def _named(self, name: str) -> "Check":
+        other = copy.copy(self)
+        vars(other)["name"] = name
+        return other
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
 from types import MappingProxyType
 from typing import (
     Any,
     Generic,
     Literal,
+    NoReturn,
     Protocol,
     TypedDict,
     TypeVar,
@@ -48,6 +50,7 @@ class Options(TypedDict, total=False):
     main: bool
     restart: Restart | None
     checks: Iterable[Check]
+    reloadable: bool
 
 
 @dataclass(slots=True)  # never changed, but `frozen` would triple the cost of making one
@@ -70,6 +73,23 @@ class Spec:
     takes_status: bool
     takes_token: bool
     stop_takes_value: bool
+    reloadable: bool
+    #: Those of its needs that were wrapped in `live`, which `needs` leaves out.
+    lives: Mapping[str, Service[Any]]
+
+    @property
+    def named(self) -> list[Service[Any]]:
+        """All the services that it waits for by name."""
+        return [*self.needs.values(), *self.lives.values(), *(self.after or ())]
+
+    def but(self, **changes: Any) -> Spec:
+        other = Spec(*_FIELDS(self))  # `dataclasses.replace` takes five times as long
+        for name, value in changes.items():
+            setattr(other, name, value)
+        return other
+
+
+_FIELDS = attrgetter(*Spec.__slots__)
 
 
 # The shapes of `run` from which a type checker can tell a service's value.
@@ -108,6 +128,8 @@ class Service(Generic[T_co]):
         main: If true it may return, and the lifecycle completes when all such have.
         restart: A :class:`Restart` policy. By default its first failure is final.
         checks: Its health checks.
+        reloadable: Whether a new run may start beside the old one, as in
+            :meth:`Controller.reload`.
     """
 
     __slots__ = ("_spec",)
@@ -133,6 +155,26 @@ class Service(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<Service {self.name!r}>"
+
+
+class LiveNeed(Service[Any]):
+    """What `live` returns. It passes for a service so that it fits in `needs`, and only there."""
+
+    __slots__ = ("provider",)
+
+    def __init__(self, provider: Service[Any]) -> None:
+        self.provider = provider
+
+    def __repr__(self) -> str:
+        return f"live({self.provider!r})"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name != "_spec":
+            raise AttributeError(name)
+        raise TypeError(
+            f"live({self.provider.name}) belongs in needs, as in needs={{'name': live(service)}}; "
+            "anywhere else, pass the service itself"
+        )
 
 
 def resource(
@@ -188,6 +230,7 @@ def _specify(
     main: bool = False,
     restart: Restart | None = None,
     checks: Iterable[Check] = (),
+    reloadable: bool = False,
     **unknown: object,
 ) -> Spec:
     if unknown:
@@ -202,6 +245,8 @@ def _specify(
         needs = _check_needs(needs)
     if after is not None and after != ():
         after = _arguments.several("after", after, Service)
+        for other in after:
+            other._spec  # noqa: B018  (this raises for a `live(...)`)
     if checks != ():
         checks = _arguments.several("checks", checks, Check)
     offered = ("task_status", "stop_token") if kind == "service" else ("stop_token",)
@@ -233,9 +278,16 @@ def _specify(
                 "Add checks=[Check(probe, interval=...)]"
             )
     stop_takes_value = stop is not None and _arguments.takes_value("stop", stop)
+    if type(reloadable) is not bool:
+        raise TypeError(f"reloadable must be True or False, not {reloadable!r}")
+    lives = _NO_NEEDS
+    if needs and any(isinstance(each, LiveNeed) for each in needs.values()):
+        lives = {key: each.provider for key, each in needs.items() if isinstance(each, LiveNeed)}
+        needs = {key: each for key, each in needs.items() if key not in lives}
     return Spec(
         kind, fn, name, needs, after, stop, graceful, start_timeout, stop_timeout,
-        critical, main, restart, checks, takes_status, takes_token, stop_takes_value,
+        critical, main, restart, checks, takes_status, takes_token, stop_takes_value, reloadable,
+        lives,
     )  # fmt: skip
 
 

@@ -27,6 +27,8 @@ class Subject(Protocol):
     @property
     def is_critical(self) -> bool: ...
     @property
+    def is_member(self) -> bool: ...
+    @property
     def monitors(self) -> Sequence[Monitor]: ...
     @property
     def parts(self) -> Sequence["Lifecycle"]:
@@ -92,7 +94,10 @@ def _results(app: Lifecycle, view: View, running: bool) -> Iterator[tuple[str, C
     running = running and app.state is State.RUNNING
     for monitor, owner in checks_of(app):
         if _counts(monitor, view):
-            yield monitor.name, _of_check(monitor, owner, view, running)
+            result = _of_check(monitor, owner, view, running)
+            if result.status is CheckStatus.ERROR and owner is not None and owner.is_member:
+                result = CheckResult(CheckStatus.DEGRADED, result.detail)
+            yield monitor.name, result
 
 
 def _absent(detail: str, view: View, *, needed: bool) -> CheckResult:

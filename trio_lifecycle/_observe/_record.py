@@ -122,11 +122,21 @@ class Record:
         text = f"failed, and restarts in {delay:.3g}s: {one_line(describe(error))}"
         self.log_service(logging.WARNING, entry.name, "error", text, error)
 
-    def gave_up(self, entry: Entry, error: BaseException, *, critical: bool) -> None:
+    def gave_up(
+        self, entry: Entry, error: BaseException, *, critical: bool, aside: Tally | None = None
+    ) -> None:
         entry.last_error = error
-        self.failure(entry.name, error, critical=critical)
+        self.failure(entry.name, error, critical=critical, aside=aside)
 
-    def failure(self, name: str | None, error: BaseException, *, critical: bool) -> None:
+    def failed_on_trial(self, name: str, error: BaseException, aside: Tally) -> None:
+        add_note(error, f"in the new run of service {self.path(name)!r}")
+        text = f"has a new run that failed: {one_line(describe(error))}"
+        self.log_service(logging.ERROR, name, "error", text, error)
+        aside.add_error(error)
+
+    def failure(
+        self, name: str | None, error: BaseException, *, critical: bool, aside: Tally | None = None
+    ) -> None:
         """Record an error that is final. The body's has no name."""
         self.failures.send(Failure(name, error, will_restart=False))
         exits = [is_a(leaf, EXITS) for leaf in leaves(error)]
@@ -145,7 +155,7 @@ class Record:
             self.tally.room = inf  # this error ends the lifecycle
             self._to_raise.append((name, error))
         if not all(exits):
-            self.tally.add_error(error)
+            (aside or self.tally).add_error(error)
             self.failed |= critical
 
     def displaced(self, name: str, cancelled: BaseException) -> None:
@@ -176,11 +186,11 @@ class Record:
         """Tell whether the next loss of this kind gets a line, and so is worth a stack."""
         return self._in_shutdown[event] < _LOGGED_IN_SHUTDOWN
 
-    def cut_short(self, name: str, why: str, stacks: str = "") -> None:
+    def cut_short(self, name: str, why: str, stacks: str = "", aside: Tally | None = None) -> None:
         if self._count("cut_short"):
             text = f"was cut short: {one_line(why)}" + (f"\n{stacks}" if stacks else "")
             self.log_service(logging.WARNING, name, "cut_short", text)
-        self.note_loss(name, why, abandoned=False)
+        self.note_loss(name, why, abandoned=False, aside=aside)
 
     def abandoned(self, name: str, stacks: str) -> None:
         if self._count("abandoned"):
@@ -188,10 +198,21 @@ class Record:
             self.log_service(logging.WARNING, name, "abandoned", text)
         self.note_loss(name, "", abandoned=True)
 
-    def note_loss(self, name: str, why: str, *, abandoned: bool) -> None:
-        self.tally.add_loss(name, why, abandoned=abandoned)
-        if self._outer is not None:
+    def note_loss(
+        self, name: str, why: str, *, abandoned: bool, aside: Tally | None = None
+    ) -> None:
+        (aside or self.tally).add_loss(name, why, abandoned=abandoned)
+        if self._outer is not None and aside is None:
             self._outer.note_loss(name, why, abandoned=abandoned)
+
+    def take_in(self, aside: Tally, *, only: str | None = None) -> None:
+        """Put in the report what a change had kept aside, or `only` what concerns one service."""
+        for error in aside.errors:
+            self.tally.add_error(error)
+        for losses in aside.cut_short, aside.abandoned:
+            for name, why in losses.items():
+                if only is None or name == only or name.startswith(f"{only}/"):
+                    self.note_loss(name, why, abandoned=losses is aside.abandoned)
 
     def _count(self, event: str) -> bool:
         will_log = self._in_shutdown[event] < _LOGGED_IN_SHUTDOWN

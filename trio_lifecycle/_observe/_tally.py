@@ -1,6 +1,6 @@
 """The errors and losses that go into a report."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 
 from .._data._report import Report
@@ -18,12 +18,15 @@ class Tally:
         self.cut_short: dict[str, str] = {}
         self.abandoned: dict[str, str] = {}
         self.omitted = 0
+        self.on_error: Callable[[], None] | None = None
 
     def add_error(self, error: BaseException) -> None:
         if len(self.errors) < self.room:
             self.errors.append(error)
         else:
             self.omitted += 1
+        if self.on_error is not None:
+            self.on_error()
 
     def add_loss(self, name: str, why: str, *, abandoned: bool) -> None:
         losses = self.abandoned if abandoned else self.cut_short

@@ -1,6 +1,6 @@
 """Making a controller, with a signal handler if it asks for one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._base import _arguments
@@ -17,6 +17,7 @@ def lifecycle(
     drain_delay: float = 0.0,
     signals: bool | Iterable[int] = False,
     checks: Iterable[Check] = (),
+    overrides: Mapping[Service[Any], Service[Any]] | None = None,
 ) -> Controller:
     """Make a controller for these services. Nothing runs until it is entered or run.
 
@@ -26,8 +27,11 @@ def lifecycle(
         drain_delay: How long everything keeps serving after readiness turns false.
             It is part of the budget, and may be four fifths of it at most.
         signals: ``True`` to shut down on SIGINT, SIGTERM and, unless it is ignored or handled
-            already, SIGHUP. Or a collection of signals.
+            already, SIGHUP, which reloads instead if any service is ``reloadable``. Or a
+            collection of signals to shut down on.
         checks: Health checks that belong to no one service.
+        overrides: ``{real: other}``, for tests. ``other`` takes the place of ``real`` wherever
+            that is named, under its name.
     """
     _arguments.seconds("shutdown_timeout", shutdown_timeout, zero=False)
     _arguments.seconds("drain_delay", drain_delay, forever=False)
@@ -38,5 +42,17 @@ def lifecycle(
             f"raise shutdown_timeout to {drain_delay / (1 - RESERVE):g} or more"
         )
     checks = _arguments.several("checks", checks, Check)
+    overrides = {} if overrides is None else overrides
+    if not isinstance(overrides, Mapping):
+        raise TypeError(
+            f"overrides maps services to services, as in {{db: fake_db}}: {overrides!r}"
+        )
+    _arguments.several("overrides", [*overrides, *overrides.values()], Service)
+    for other in overrides.values():
+        if other in services and other not in overrides:
+            raise ValueError(
+                f"{other.name!r} is listed, and is an override too, so it would run twice: list "
+                "only the real service, as in lifecycle(db, overrides={db: fake_db})"
+            )
     handler = Signals(signals, None)
-    return Controller(services, checks, shutdown_timeout, drain_delay, handler)
+    return Controller(services, checks, shutdown_timeout, drain_delay, handler, overrides)

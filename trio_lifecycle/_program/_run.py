@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -29,6 +29,7 @@ def run(
     drain_delay: float = 0.0,
     signals: bool | Iterable[int] = True,
     checks: Iterable[Check] = (),
+    overrides: Mapping[Service[Any], Service[Any]] | None = None,
 ) -> NoReturn:
     """Run these services as the whole program, then raise :exc:`SystemExit`.
 
@@ -44,7 +45,11 @@ def run(
         raise RuntimeError("Trio is running already: write `await lifecycle(...).run()` instead")
     handler = Signals(signals, time.monotonic)
     app = lifecycle(
-        *services, shutdown_timeout=shutdown_timeout, drain_delay=drain_delay, checks=checks
+        *services,
+        shutdown_timeout=shutdown_timeout,
+        drain_delay=drain_delay,
+        checks=checks,
+        overrides=overrides,
     )
     handler.check()
     ownership = _Ownership(app._remote, handler)

@@ -74,7 +74,9 @@ class Signals:
         if self not in _installed:
             _installed.append(self)
         numbers: list[int] = [*self._numbers]
-        if self._optional is not None and signal.getsignal(self._optional) is signal.SIG_DFL:
+        # Under nohup it must not stop the program, but it may still ask for a reload.
+        free = (signal.SIG_DFL, signal.SIG_IGN) if remote.has_reloadable else (signal.SIG_DFL,)
+        if self._optional is not None and signal.getsignal(self._optional) in free:
             numbers.append(self._optional)
         for number in numbers:
             if signal.getsignal(number) is not self:
@@ -113,6 +115,9 @@ class Signals:
             self._is_handling = False
 
     def _handle(self, number: int) -> None:
+        if number == self._optional and self._remote.has_reloadable and not self._is_retired:
+            self._remote.reload_soon()
+            return
         self._received.add(number)
         if self._first_at is None:
             self._first_at = self._clock()

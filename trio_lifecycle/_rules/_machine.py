@@ -61,8 +61,9 @@ class Cue(_Key):
     ENDED = auto()  # neither its run nor its stop callback is left
     RECALL = auto()  # it must run again: it has failed, or a value that it holds is gone
     GIVE_UP = auto()  # it has failed, and gets no restart
+    REVIVE = auto()  # it has given up, and somebody asks for it to be started again
     TURN = auto()  # its turn has come, in a restart
-    LAST_TURN = auto()  # its turn has come, in a shutdown
+    LAST_TURN = auto()  # its turn has come, in a shutdown, or because it is removed or replaced
     CALL_OFF = auto()  # the launch that it waits for will never come
     CLOSED = auto()  # no stop callback is owed any more
     OUT_OF_TIME = auto()  # the budget has ended while it still runs
@@ -151,6 +152,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
         _C.OUT_OF_TIME: _IS_ABANDONED,
     },
     _P.STOPPING: {
+        _C.RECALL: _to(_P.RECYCLING, _A.GO_DOWN),
         _C.DONE: _FINISHES,
         _C.ENDED: _to(_P.RETURNED, _A.LET_GO),
         _C.GIVE_UP: _GIVES_UP_IN_TURN,
@@ -171,6 +173,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
         _C.CLOSED: _to(_P.STOPPED),
     },
     _P.FAILED: {
+        _C.REVIVE: _to(_P.DOWN),
         _C.TURN: _to(_P.FAILED_CLOSING, _A.BEGIN_TURN),
         _C.LAST_TURN: _to(_P.FAILED_CLOSING, _A.BEGIN_TURN),
     },
@@ -202,6 +205,8 @@ SHOWN = {
 
 #: Others may take its value.
 UP = frozenset({_P.RUNNING, _P.FINISHED})
+#: A `Live` may give out its value, which nothing has begun to close.
+IN_USE = frozenset({_P.STALE_RUNNING, *UP})
 #: It is up, or starting with values that are.
 IN_GOOD_STANDING = frozenset({_P.STARTING, *UP})
 GIVEN_UP = frozenset({_P.DOOMED, _P.FAILING, _P.FAILED_CLOSING, _P.FAILED})

@@ -34,7 +34,7 @@ class Order:
         self._count = 0
         self.levels = 0
 
-    def add(self, named: Sequence[Node], *, is_stacked: bool) -> Node:
+    def add(self, named: Sequence[Node], is_stacked: bool) -> Node:
         depth = self.levels if is_stacked else 0
         for other in named:
             depth = max(depth, other.depth + 1)
@@ -42,6 +42,18 @@ class Order:
             self.levels += 1
         self._count += 1
         return Node(self._count, is_stacked, named, depth)
+
+
+def waits_for(later: Node, earlier: Node) -> bool:
+    """Tell whether one node waits for another, directly or not."""
+    todo, seen = [later], {later}
+    while todo:
+        node = todo.pop()
+        if node.rank > earlier.rank and (node.is_stacked or earlier in node.named):
+            return True
+        todo += (further := set(node.named) - seen)
+        seen |= further
+    return False
 
 
 def edges(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:

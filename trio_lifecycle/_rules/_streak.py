@@ -31,6 +31,9 @@ class Streak:
             self._count = 0
         self._healthy_since = None
 
+    def forget(self) -> None:
+        self._count = 0
+
     def grant_restart(self, now: float) -> float | None:
         """Count a failure. Return the backoff, or None if the limit has been reached."""
         self.unhealthy(now)

@@ -3,7 +3,7 @@
 import contextvars
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import trio
 from trio.lowlevel import Task
@@ -72,6 +72,11 @@ class Runtime:
         self.probing: dict[Owner, None] = {}
         #: Called with a check's name if its probe raises SystemExit or KeyboardInterrupt.
         self.on_exit_request: Callable[[str, BaseException], None] = lambda name, error: None
+        #: A reloadable service has been part of this lifecycle, or of one inside it.
+        self.has_reloadable = False
+        self.reload_listeners: list[Callable[[bool, BaseException | None], None]] = []
+        #: For adapters, to pass things from one run to another.
+        self.shared: dict[Any, Any] = {}
         #: The service inside which this lifecycle runs.
         self.host: Owner | None = None
         #: Set once no task is left, abandoned work and that of subtrees included.
@@ -103,6 +108,10 @@ class Runtime:
         while each is not None:
             yield each
             each = None if each.host is None else each.host.runtime
+
+    def note_reloadable(self) -> None:
+        for each in self.lineage():
+            each.has_reloadable = True
 
     def add_loose_end(self) -> None:
         self._loose_ends += 1

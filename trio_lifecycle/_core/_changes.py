@@ -1,0 +1,194 @@
+"""Carrying out a change to a running lifecycle, and waiting for one.
+
+A change is written as a generator, which the agenda drives. Where it must wait, it yields the
+runner or the other change that it waits for, in a loop that tests its condition. So a change needs
+no task, cancelling its caller cannot reach it, and all that it does between two waits is one step.
+"""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from .._base._stacks import ancestry
+from .._data._states import State
+from .._data._unavailable import Unavailable
+from .._runtime._runtime import Mover, Runtime, current_owners
+from ._countdown import Countdown
+from ._runner import Runner
+from ._standing import DOWN, PENDING
+
+T = TypeVar("T")
+
+Steps = Generator["Runner | Change[Any]", None, T]
+
+
+class Changes:
+    """The changes that are under way in one lifecycle."""
+
+    def __init__(self, runtime: Runtime, countdown: Countdown) -> None:
+        self.runtime = runtime
+        self.countdown = countdown
+        self.pending: dict[Change[Any], None] = {}
+        #: The runners whose values are read through a `Live`.
+        self.lived: dict[Runner, None] = {}
+
+    def check_allowed(self, what: str) -> None:
+        if self.countdown.is_ending:
+            raise Unavailable(f"cannot {what}: the lifecycle is shutting down, or has stopped")
+        if not hasattr(self.runtime, "nursery"):
+            why = (
+                "has not started" if self.runtime.record.state is State.NEW else "is just starting"
+            )
+            raise Unavailable(f"cannot {what}: the lifecycle {why}")
+
+    def begin(self, what: str, steps: Steps[T]) -> "Change[T]":
+        """Put a change on the agenda. `what` completes the words "cannot ..."."""
+        change = Change(self, what, steps)
+        self.pending[change] = None
+        self.runtime.agenda.append(change)
+        return change
+
+    def overtake(self) -> None:
+        """The shutdown has begun. This may be called in mid-step, so it only sets an alarm."""
+        if self.pending:
+            self.runtime.alarms.set(self, self.runtime.now())
+
+    def on_alarm(self) -> None:
+        self.runtime.settle(*self.pending)
+
+
+class Change(Generic[T]):
+    """One change, from when it is asked for until it has a result or an error."""
+
+    __slots__ = (
+        "_steps", "awaited", "changes", "error", "hurry", "is_done", "result", "runtimes",
+        "watchers", "what",
+    )  # fmt: skip
+
+    def __init__(self, changes: Changes, what: str, steps: Steps[T]) -> None:
+        self.changes = changes
+        self.what = what
+        self._steps = steps
+        self.awaited: Runner | Change[Any] | None = None
+        self.watchers: dict[Mover, None] | None = None
+        self.is_done = False
+        self.result: T | None = None
+        self.error: BaseException | None = None
+        #: Those of the subtrees that it reaches into.
+        self.runtimes: Iterable[Runtime] = ()
+        #: Asks it to stop waiting for an earlier change, and tells whether it can.
+        self.hurry: Callable[[], bool] | None = None
+
+    def advance(self) -> None:
+        if self.is_done:
+            return
+        if self.awaited is not None:
+            _unwatch(self.awaited, self)
+        changes = self.changes
+        try:
+            self.awaited = next(self._steps)
+            if changes.countdown.is_ending:
+                self._steps.throw(Unavailable(f"cannot {self.what}: a shutdown has overtaken that"))
+        except StopIteration as end:
+            self.result = end.value
+            self._end()
+        except BaseException as error:
+            self.error = error
+            self._end()
+        else:
+            _watch(self.awaited, self)
+        if self.watchers:
+            changes.runtime.agenda += self.watchers
+        if self.runtimes:  # it may have been woken by the agenda of any of them
+            for runtime in [*self.runtimes, changes.runtime]:
+                runtime.settle()
+
+    def on_alarm(self) -> None:
+        self.changes.runtime.settle(self)
+
+    def _end(self) -> None:
+        self.is_done, self.awaited, self.hurry = True, None, None
+        del self.changes.pending[self]
+
+    async def outcome(self) -> T | None:
+        """Let it begin, and wait for it. Return None early if it must wait for the caller."""
+        self.changes.runtime.settle()
+        if self.is_done:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        else:
+            await _Caller(self).wait()
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+class _Caller:
+    """A task that waits for a change, and is let go if the change comes to wait for that task."""
+
+    __slots__ = ("_change", "_inside", "_released", "_task")
+
+    def __init__(self, change: Change[Any]) -> None:
+        self._change = change
+        self._task = trio.lowlevel.current_task()
+        self._inside = [owner for owner in current_owners() if isinstance(owner, Runner)]
+        self._released = trio.Event()
+
+    async def wait(self) -> None:
+        watched: list[Runner | Change[Any]] = [self._change, *self._inside]
+        for each in watched:
+            _watch(each, self)
+        try:
+            self._change.changes.runtime.settle(self)
+            await self._released.wait()
+        finally:
+            for each in watched:
+                _unwatch(each, self)
+
+    def advance(self) -> None:
+        change = self._change
+        if change.is_done or (self._is_in_the_way() and not (change.hurry and change.hurry())):
+            self._released.set()
+
+    def _is_in_the_way(self) -> bool:
+        target: Runner | Change[Any] | None = self._change
+        while isinstance(target, Change):
+            target = target.awaited
+        if target is None:
+            return False
+        for mine in self._inside:
+            if _waits_for(target, mine):
+                return True
+        for used in target.overseer.changes.lived:
+            if used.waves and _waits_for(target, used) and self._is_using(used):
+                return True
+        return False
+
+    def _is_using(self, runner: Runner) -> bool:
+        tasks = set(ancestry(self._task))
+        users = runner.run.users
+        return users is not None and any(use.task in tasks for use in list(users.open))
+
+
+def _waits_for(target: Runner, other: Runner) -> bool:
+    """Tell whether `target` may be unable to move on until `other` has started or stopped."""
+    if other is target or any(other in wave.left for wave in target.waves):
+        return True
+    if other.runtime is not target.runtime or (other.is_up and not other.waves):
+        return False
+    if target.phase not in (PENDING, DOWN) or target.is_spawned:
+        return False
+    return other.node.rank < target.node.rank or (bool(other.waves) and not target.is_provided_for)
+
+
+def _watch(what: Runner | Change[Any], watcher: Mover) -> None:
+    watched = what if isinstance(what, Change) else what.place
+    if watched.watchers is None:
+        watched.watchers = {}
+    watched.watchers[watcher] = None
+
+
+def _unwatch(what: Runner | Change[Any], watcher: Mover) -> None:
+    watched = what if isinstance(what, Change) else what.place
+    assert watched.watchers is not None
+    del watched.watchers[watcher]

@@ -1,0 +1,220 @@
+"""Groups: services whose members come and go."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from .._base import _arguments
+from .._data._report import Report
+from .._data._service import Service
+from .._data._states import Shutdown, Trigger
+from .._data._unavailable import Unavailable
+from .._runtime._runtime import current_owners
+from ._changes import Change, Steps
+from ._members import Member, Removal, join, replace
+from ._restart import restart
+from ._runner import Runner
+from ._supervisor import Supervisor
+from ._waves import stop_for_good
+
+S = TypeVar("S")
+
+_NO_SETTINGS = object()
+
+
+def group(*, name: str = "group", after: Iterable[Service[Any]] | None = None) -> "Service[Group]":
+    """Make a service whose value is a :class:`Group`, whose members share its place in the order.
+
+    Args:
+        name: Its members show as ``name/member``.
+        after: What it waits for, and so what its members may name. Default: all listed before it.
+    """
+    return Service(_serve, name=name, after=after)
+
+
+async def _serve(task_status: trio.TaskStatus["Group"]) -> None:
+    runner = cast(Runner, next(current_owners()))
+    if runner.kept is None:
+        runner.kept = _Kept(Group(runner))
+    task_status.started(cast(_Kept, runner.kept).group)
+    await trio.sleep_forever()
+
+
+@dataclass
+class _Kept:
+    """A group stays the same object through a restart, since its members do too."""
+
+    group: "Group"
+
+    def close(self) -> None:
+        pass
+
+
+class Group:
+    """Services that come and go while the lifecycle runs. Make one with :func:`group`.
+
+    A member is any service. It is never critical, and has a restart count of its own. Each
+    method raises :exc:`Unavailable` if a shutdown refuses or overtakes it, and its change goes on
+    if the caller is cancelled.
+    """
+
+    def __init__(self, _runner: Runner, /) -> None:
+        self._runner = _runner
+        self._supervisor = cast(Supervisor, _runner.overseer)
+        self._changes = self._supervisor.changes
+        self._members: dict[str, Member] = {}
+        self._services: dict[str, Service[Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Group {self._runner.name!r} of {len(self._members)} members>"
+
+    @property
+    def members(self) -> Mapping[str, Service[Any]]:
+        """A read-only view of the members, by name."""
+        return MappingProxyType(self._services)
+
+    @enable_ki_protection
+    async def add(self, service: Service[Any]) -> None:
+        """Start a member. Return once it is ready, or has failed and is to be retried.
+
+        If it fails for good first, it is no member, and its error is raised. If its name is that
+        of a member that is still being removed, it waits for that one to end.
+
+        Raises:
+            ValueError: If its name is in use, or it waits for what the group does not.
+        """
+        await checkpoint_if_cancelled()
+        member = self._prepare(service, None, _NO_SETTINGS)
+        self._check_allowed(f"add {member.spec.name!r}")
+        if service in self._supervisor.roster.listed:
+            raise ValueError(
+                f"{service.name!r} is listed in this lifecycle, and is running there: "
+                "make another Service(...) for the group"
+            )
+        if member.name in self._members:
+            raise ValueError(
+                f"{self._runner.name!r} has a member {member.name!r} already: give this one "
+                "another name=, or remove that one first"
+            )
+        await self._add(member).outcome()
+
+    @enable_ki_protection
+    async def remove(self, name: str) -> Report:
+        """Give a member its turn to stop, now, and return a report of it alone.
+
+        Its budget is the lifecycle's ``shutdown_timeout``, and its token's trigger is ``STOP``.
+
+        Raises:
+            LookupError: If there is no such member.
+        """
+        await checkpoint_if_cancelled()
+        if not isinstance(name, str):
+            raise TypeError(f"remove() takes a member's name, as in remove(service.name): {name!r}")
+        self._check_allowed(f"remove {name!r}")
+        if name not in self._members:
+            hint = _arguments.did_you_mean(name, self._members)
+            raise LookupError(f"{self._runner.name!r} has no member {name!r}{hint}")
+        removal = self._remove(name)
+        return await removal.change.outcome() or removal.report()
+
+    @enable_ki_protection
+    async def sync(self, wanted: Mapping[str, S], make: Callable[[str, S], Service[Any]]) -> None:
+        """Make the members match ``wanted``, and leave alone those that match already.
+
+        It adds the new, removes the absent, starts again the failed, and replaces those whose
+        settings differ. A ``reloadable`` member is replaced new before old, and stays if the new
+        one fails. Errors come out in one exception group, once all is done.
+
+        Args:
+            wanted: The name of each member, with its settings, which are compared with ``!=``.
+            make: Gives the service for a name and its settings. If it raises, nothing changes.
+        """
+        await checkpoint_if_cancelled()
+        if not isinstance(wanted, Mapping):
+            raise TypeError(
+                f"wanted maps names to settings, not {wanted!r}: "
+                "for names alone, write dict.fromkeys(names)"
+            )
+        _arguments.function("make", make)
+        what = f"sync {self._runner.name!r}"
+        self._check_allowed(what)
+        members, made, failed = self._members, [], []
+        for name, settings in wanted.items():
+            member = members.get(name)
+            if member is None or member.settings is _NO_SETTINGS or member.settings != settings:
+                made.append(self._prepare(_call(make, name, settings), name, settings))
+            elif member.place is not None and member.place.runner.has_given_up:
+                failed.append(member.place)
+        self._check_allowed(what)  # `make` may have called stop()
+        removals = [self._remove(name) for name in list(members) if name not in wanted]
+        parts = [restart(self._changes, place, only_if_failed=True) for place in failed]
+        for new in made:
+            old = members.get(new.name)
+            if old is not None and old.can_stand_beside(new):
+                parts.append(replace(self._supervisor, old, new, self._update))
+                continue
+            if old is not None:
+                removals.append(self._remove(new.name))
+            parts.append(self._add(new))
+        await self._changes.begin(what, self._gather(removals, parts)).outcome()
+
+    def _gather(self, removals: list[Removal], parts: list[Change[None]]) -> Steps[None]:
+        changes: list[Change[Any]] = [*(removal.change for removal in removals), *parts]
+        for change in changes:
+            while not change.is_done:
+                yield change
+        errors = [error for removal in removals for error in removal.tally.errors]
+        errors += [change.error for change in changes if change.error is not None]
+        if errors:
+            self._changes.check_allowed(f"sync {self._runner.name!r}")
+            raise BaseExceptionGroup(f"errors in a sync of {self._runner.name!r}", errors)
+
+    def _check_allowed(self, what: str) -> None:
+        self._changes.check_allowed(what)
+        if self._runner.is_leaving:
+            raise Unavailable(f"cannot {what}: the group {self._runner.name!r} has been removed")
+
+    def _prepare(self, service: Service[Any], name: str | None, settings: object) -> Member:
+        if not isinstance(service, Service):
+            what = "add() takes" if name is None else "make() must return"
+            raise TypeError(f"{what} a Service(...), resource(...) or job(...), not {service!r}")
+        name = _arguments.name_for(None, service.name if name is None else name)
+        spec, node = self._supervisor.roster.plan_member(self._runner, name, service._spec)
+        names = [service]
+        if name != service.name:
+            names.append(copy.copy(service))
+            names[-1]._spec = service._spec.but(name=name)
+        return Member(name, names, spec, node, settings)
+
+    def _add(self, member: Member) -> Change[None]:
+        self._members[member.name] = member
+        self._update(member)
+        steps = join(self._supervisor, self._runner, member, partial(self._leave, member))
+        return self._changes.begin(f"add {member.spec.name!r}", steps)
+
+    def _update(self, member: Member) -> None:
+        self._services[member.name] = member.services[-1]
+
+    def _remove(self, name: str) -> Removal:
+        member = self._members.pop(name)
+        del self._services[name]
+        return Removal(self._supervisor, member)
+
+    def _leave(self, member: Member) -> None:
+        """Let a member go that has finished its work, or could not start."""
+        if self._members.get(member.name) is member and not self._runner.is_ending:
+            del self._members[member.name], self._services[member.name]
+            if member.place is not None:
+                cause = Shutdown(Trigger.COMPLETED, "it has left its group")
+                stop_for_good(member.runners(), cause)
+
+
+def _call(make: Callable[[str, S], Service[Any]], name: str, settings: S) -> Service[Any]:
+    _arguments.instance("each name in wanted", name, str)
+    return trio.lowlevel.disable_ki_protection(lambda: make(name, settings))()

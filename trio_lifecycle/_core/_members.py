@@ -1,0 +1,175 @@
+"""The steps by which a member of a group comes, goes, or is replaced."""
+
+import logging
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+from .._data._report import Report
+from .._data._service import Service, Spec
+from .._data._states import Ending, Shutdown, Trigger
+from .._data._unavailable import Unavailable
+from .._observe._tally import Tally
+from .._rules._order import Node
+from ._changes import Change, Steps
+from ._place import Place
+from ._restart import refuse_if_removed, until_ready, wait_in_queue
+from ._runner import Runner
+from ._supervisor import Supervisor
+from ._trial import Trial
+from ._waves import stop_for_good
+
+_REMOVED = Shutdown(Trigger.STOP, "it has been removed")
+
+
+class Member:
+    """A member as its group knows it, from the moment that it is asked for."""
+
+    __slots__ = (
+        "is_removed", "name", "node", "place", "services", "settings", "settings_in_force", "spec",
+    )  # fmt: skip
+
+    def __init__(
+        self, name: str, services: list[Service[Any]], spec: Spec, node: Node, settings: object
+    ) -> None:
+        self.name = name
+        #: The user may know it by the service as given, or by a copy that has its name.
+        self.services = services
+        self.spec = spec
+        self.node = node
+        #: Those last asked for, which a replacement may still be trying.
+        self.settings = self.settings_in_force = settings
+        #: It has none while it waits for an earlier member of that name to end.
+        self.place: Place[Runner] | None = None
+        self.is_removed = False
+
+    def can_stand_beside(self, new: "Member") -> bool:
+        is_up = self.place is not None and self.place.runner.is_up
+        return is_up and self.spec.reloadable and new.spec.reloadable
+
+    def runners(self) -> list[Runner]:
+        """Return all that must stop with it: any on trial, and if it is a group, its members."""
+        found = [] if self.place is None else [self.place.runner, *self.place.others]
+        for runner in found:
+            found += runner.holders
+        return [runner for runner in dict.fromkeys(found) if not runner.is_leaving]
+
+
+def join(
+    supervisor: Supervisor, group: Runner, member: Member, leave: Callable[[], None]
+) -> Steps[None]:
+    name, record = member.spec.name, supervisor.record
+    what = f"add {name!r}"
+    try:
+        while (namesake := supervisor.roster.named(name)) is not None and not member.is_removed:
+            yield namesake.runner
+        supervisor.changes.check_allowed(what)
+        if member.is_removed or group.is_leaving:
+            raise Unavailable(f"cannot {what}: it has been removed")
+        runner = supervisor.roster.add_member(group, member.spec, member.node, member.services)
+    except Exception:
+        leave()
+        raise
+    member.place = runner.place
+    runner.place.on_finished = leave
+    # Until it is in, an error that is final is the caller's, and no matter for the report.
+    runner.aside = aside = Tally()
+    supervisor.launch_member(runner)
+    try:
+        error = yield from until_ready(runner.place, what, None)
+    except Unavailable:
+        if runner.aside is aside:
+            runner.aside = None
+            record.take_in(aside)
+        raise
+    if runner.has_given_up and error is not None:
+        leave()
+        raise error
+    if runner.aside is aside:
+        runner.aside = None
+        record.take_in(aside)
+
+
+class Removal:
+    """A member's last turn, and the account of it."""
+
+    def __init__(self, supervisor: Supervisor, member: Member) -> None:
+        self._supervisor = supervisor
+        self._name = member.spec.name
+        self._began = supervisor.runtime.now()
+        self.tally = Tally()
+        member.is_removed = True
+        self._runners = member.runners()
+        for runner in self._runners:
+            if runner.is_current:
+                runner.aside = self.tally
+        stop_for_good(self._runners, _REMOVED)
+        self.change: Change[Report] = supervisor.changes.begin(
+            f"remove {self._name!r}", self._wait()
+        )
+
+    def _wait(self) -> Steps[Report]:
+        record = self._supervisor.record
+        try:
+            for runner in self._runners:
+                while runner.waves:
+                    yield runner
+        except Unavailable:
+            # Nobody will get our report, so the lifecycle's must tell it all.
+            record.take_in(self.tally)
+            for runner in self._runners:
+                if runner.aside is self.tally:
+                    runner.aside = None
+            raise
+        for runner in self._runners:
+            if runner.run.is_busy:
+                self.tally.add_loss(runner.name, "", abandoned=True)
+        record.log_service(logging.INFO, self._name, "removed", "has been removed")
+        return self.report()
+
+    def report(self) -> Report:
+        places = [runner.place for runner in self._runners]
+        services = MappingProxyType({place.name: place.statistics() for place in places})
+        ending = Ending.FAILED if self.tally.errors else Ending.TERMINATED
+        began = places[0].times.started_at if places else None
+        times = self._began if began is None else began, self._began, self._supervisor.runtime.now()
+        return self.tally.report(_REMOVED, ending, services, *times)
+
+
+def replace(
+    supervisor: Supervisor, member: Member, new: Member, on_change: Callable[[Member], None]
+) -> Change[None]:
+    """Queue the start of `new` beside the member, whose place it then takes."""
+    place = member.place
+    assert place is not None
+    what, earlier = f"replace {place.name!r}", place.change
+    member.settings = new.settings
+
+    def steps() -> Steps[None]:
+        nonlocal earlier
+        trial = Trial("it has been replaced", lambda: None)
+        try:
+            yield from wait_in_queue(place, earlier)
+            earlier = None
+            supervisor.changes.check_allowed(what)
+            refuse_if_removed(place.runner, what)
+            supervisor.launch_member(trial.add(place, new.spec, new.node))
+            yield from trial.until_up()
+            supervisor.changes.check_allowed(what)
+            refuse_if_removed(place.runner, what)
+        except Exception as error:
+            if member.settings is new.settings:  # so that the next sync tries again
+                member.settings = member.settings_in_force
+            trial.discard()
+            if not supervisor.countdown.is_ending:
+                yield from trial.until_stopped()
+            raise error from error.__cause__
+        supervisor.roster.rename(place, new.services)
+        member.services, member.spec, member.node = new.services, new.spec, new.node
+        member.settings_in_force = new.settings
+        on_change(member)
+        trial.switch()
+        yield from trial.until_stopped()
+
+    place.change = change = supervisor.changes.begin(what, steps())
+    return change

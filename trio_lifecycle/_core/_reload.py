@@ -1,0 +1,192 @@
+"""A reload: a new run for each reloadable service, all or nothing."""
+
+import logging
+from itertools import groupby
+from math import inf
+
+from .._base._errors import describe
+from .._base._stacks import position
+from .._base._text import one_line
+from .._data._unavailable import Unavailable
+from .._rules._machine import Phase
+from .._runtime._runtime import Runtime
+from ._changes import Change, Steps
+from ._place import Place
+from ._restart import beside, restart, until_ready
+from ._runner import Runner
+from ._supervisor import Supervisor
+from ._trial import Trial
+from ._waves import is_finished_main
+
+TIMEOUT = 60.0
+
+
+class Reloader:
+    """Runs one reload at a time. Calls made during one share one more after it."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._latest: _Reload | None = None
+
+    def request(self, timeout: float) -> Change[None]:
+        self._supervisor.changes.check_allowed("reload")
+        if self._latest is None or self._latest.has_begun:
+            self._latest = _Reload(self._supervisor, timeout, self._latest)
+        return self._latest.change
+
+
+class _Reload:
+    def __init__(self, supervisor: Supervisor, timeout: float, earlier: "_Reload | None") -> None:
+        self._supervisor = supervisor
+        self._runtime = supervisor.runtime
+        self._timeout = timeout
+        self._earlier = earlier
+        self._deadline = inf
+        self.has_begun = self.has_switched = self._is_hurried = False
+        self._subtrees: dict[Runtime, None] = {}
+        self._passed_over: list[Place[Runner]] = []
+        self.change = supervisor.changes.begin("reload", self._steps())
+        self.change.hurry = self._hurry
+        self.change.runtimes = self._subtrees
+
+    def _hurry(self) -> bool:
+        """An old run is waiting for our caller, so we must begin without waiting for that run."""
+        if self._earlier is None or not self._earlier.has_switched:
+            return False
+        self._is_hurried = True
+        self._runtime.agenda.append(self.change)
+        return True
+
+    def _steps(self) -> Steps[None]:
+        while self._earlier and not (self._earlier.change.is_done or self._is_hurried):
+            yield self._earlier.change
+        self.has_begun, self._earlier = True, None
+        self._supervisor.changes.check_allowed("reload")
+        record, began = self._runtime.record, self._runtime.now()
+        self._deadline = began + self._timeout
+        self._runtime.alarms.set(self.change, self._deadline)
+        record.log_lifecycle(logging.INFO, "reloading", "is reloading")
+        self._tell(True, None)
+        try:
+            yield from self._reload()
+        except Exception as error:
+            outcome = "was cut short" if self.has_switched else "failed, and changed nothing"
+            text = f"had a reload that {outcome}: {one_line(describe(error))}"
+            record.log_lifecycle(logging.ERROR, "reload_failed", text)
+            self._tell(False, error)
+            raise
+        else:
+            took = self._runtime.now() - began
+            record.log_lifecycle(logging.INFO, "reloaded", f"has reloaded, in {took:.3g}s")
+            self._tell(False, None)
+        finally:
+            self._runtime.alarms.clear(self.change)
+
+    def _tell(self, is_beginning: bool, error: BaseException | None) -> None:
+        for listener in list(self._runtime.reload_listeners):
+            listener(is_beginning, error)
+
+    def _reload(self) -> Steps[None]:
+        trial = Trial("a reload", self._wake)
+        try:
+            for awaited in self._try_all(trial):
+                if self._runtime.now() >= self._deadline:
+                    raise self._too_slow(awaited)
+                yield awaited
+                trial.raise_error()
+            self._supervisor.changes.check_allowed("reload")
+        except Exception as error:
+            trial.discard()
+            try:
+                if not self._supervisor.countdown.is_ending:
+                    yield from trial.until_stopped()
+            except Unavailable:
+                pass  # the first error says more
+            raise error from error.__cause__
+        trial.switch()
+        self.has_switched = True
+        again = [self._catch_up(place) for place in self._passed_over]
+        yield from trial.until_stopped()
+        for awaited in self._until_back(trial.recalled, [*trial.revived, *filter(None, again)]):
+            if self._runtime.now() >= self._deadline:
+                break
+            yield awaited
+
+    def _wake(self) -> None:
+        # By an alarm, since the error may be in a subtree, whose agenda is not ours.
+        self._runtime.alarms.set(self.change, self._runtime.now())
+
+    def _try_all(self, trial: Trial) -> Steps[None]:
+        yield from self._try(trial, self._supervisor)
+        yield from trial.until_up()
+
+    def _try(self, trial: Trial, supervisor: Supervisor) -> Steps[None]:
+        concerned = [
+            each for each in supervisor.services if each.spec.reloadable or each.run.subtrees
+        ]
+        concerned.sort(key=_rank)
+        for _, same_rank in groupby(concerned, _rank):
+            places, started = [runner.place for runner in same_rank], []
+            for place in places:
+                if place.runner.spec.reloadable:
+                    yield from self._until_free(place)
+                    old = place.runner
+                    if old.is_up and not (old.is_ending or is_finished_main(old)):
+                        started.append(trial.add(place, old.spec, old.node))
+                    else:
+                        self._passed_over.append(place)
+            yield from trial.until_up(started)
+            for place in places:
+                for subtree in () if place.runner.spec.reloadable else place.runner.parts:
+                    self._subtrees[subtree.runtime] = None
+                    yield from self._try(trial, subtree)
+
+    def _until_free(self, place: Place[Runner]) -> Steps[None]:
+        while True:
+            other = beside(place)
+            if place.change is not None and not place.change.is_done:
+                yield place.change
+            elif other is not None and not (self._is_hurried and other.is_leaving):
+                yield other
+            else:
+                return
+
+    def _catch_up(self, place: Place[Runner]) -> Change[None] | None:
+        """Restart a reloadable service that was not up for the trial, unless it is down anyway."""
+        runner = place.runner
+        is_behind = runner.phase is Phase.STARTING or (runner.is_up and not runner.spec.main)
+        if runner.is_ending or not (is_behind or runner.has_given_up):
+            return None
+        return restart(runner.overseer.changes, place, only_if_failed=runner.has_given_up)
+
+    def _until_back(self, holders: list[Runner], changes: list[Change[None]]) -> Steps[None]:
+        # In start order, since one that fails keeps those after it from starting at all.
+        for holder in sorted(holders, key=_rank):
+            while holder.waves:
+                yield holder
+            old = holder.run if holder.phase is Phase.DOWN else None
+            if holder.is_current and holder.is_provided_for and not holder.is_ending:
+                try:
+                    error = yield from until_ready(holder.place, "reload", old)
+                except Unavailable:  # it has been removed
+                    continue
+                if error is not None and holder.is_critical:
+                    return
+        for change in changes:
+            while not change.is_done:
+                yield change
+
+    def _too_slow(self, awaited: Runner | Change[None]) -> TimeoutError:
+        while isinstance(awaited, Change) and awaited.awaited is not None:
+            awaited = awaited.awaited
+        where = ""
+        if isinstance(awaited, Runner):
+            path = awaited.runtime.record.path(awaited.name)
+            where = f"; {path!r} was waiting at {position(awaited.tasks)}"
+        return TimeoutError(
+            f"the reload was not ready within its timeout of {self._timeout:g}s{where}"
+        )
+
+
+def _rank(runner: Runner) -> int:
+    return runner.node.rank

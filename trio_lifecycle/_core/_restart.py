@@ -1,0 +1,107 @@
+"""A restart that somebody has asked for."""
+
+import logging
+from typing import Any
+
+from .._data._states import Shutdown, Trigger
+from .._data._unavailable import Unavailable
+from .._rules._machine import Cue, Phase
+from ._changes import Change, Changes, Steps
+from ._failures import provider_gave_up
+from ._place import Place
+from ._run import Run
+from ._runner import Runner
+from ._waves import recall_holders, stop_for_now
+
+
+def restart(
+    changes: Changes, place: Place[Runner], *, only_if_failed: bool = False
+) -> Change[None]:
+    """Queue a restart behind the other changes to this service."""
+    what = f"restart {place.name!r}"
+    steps = _restart(changes, what, place, place.change, only_if_failed)
+    place.change = change = changes.begin(what, steps)
+    return change
+
+
+def wait_in_queue(place: Place[Runner], earlier: Change[Any] | None) -> Steps[None]:
+    """Wait for an earlier change to this service, and for any run of it beside the current one."""
+    while earlier is not None and not earlier.is_done:
+        yield earlier
+    while (other := beside(place)) is not None:
+        yield other
+
+
+def beside(place: Place[Runner]) -> Runner | None:
+    """Return a runner that is on trial, or that has been replaced and has yet to pass its turn."""
+    return next((each for each in place.others if each.waves or not each.is_leaving), None)
+
+
+def until_ready(place: Place[Runner], what: str, old: Run | None) -> Steps[BaseException | None]:
+    """Wait for the outcome of the first run after `old`. Return its error, if it fails."""
+    while True:
+        runner = place.runner
+        run = runner.run
+        if runner.has_given_up:
+            return place.last_error
+        if run is not old and run.error is not None:
+            return run.error
+        if (run is not old and run.ready_at is not None) or (runner.is_up and not runner.waves):
+            return None
+        refuse_if_removed(runner, what)
+        yield runner
+
+
+def refuse_if_removed(runner: Runner, what: str) -> None:
+    if runner.is_leaving:
+        raise Unavailable(f"cannot {what}: it has been removed")
+
+
+def _restart(
+    changes: Changes,
+    what: str,
+    place: Place[Runner],
+    earlier: Change[Any] | None,
+    only_if_failed: bool,
+) -> Steps[None]:
+    yield from wait_in_queue(place, earlier)
+    del earlier  # or each change would keep all those before it alive
+    while place.runner.has_given_up and place.runner.phase is not Phase.FAILED:
+        yield place.runner
+    runner = place.runner
+    changes.check_allowed(what)
+    refuse_if_removed(runner, what)
+    if only_if_failed and not runner.has_given_up:
+        return
+    for provider in runner.providers.values():
+        if provider.has_given_up:
+            error = provider_gave_up(place.name, provider)
+            error.add_note(f"restart {provider.name!r} instead, which restarts its holders too")
+            raise error
+    runner.runtime.record.log_service(
+        logging.INFO, place.name, "restart_requested", "is to restart"
+    )
+    old = None if runner.phase is Phase.PENDING else runner.run
+    _take_down(changes, runner)
+    if (failure := (yield from until_ready(place, what, old))) is not None:
+        raise failure
+
+
+def _take_down(changes: Changes, runner: Runner) -> None:
+    if (streak := runner.streak) is not None:
+        streak.backoff = None
+        if runner.has_given_up:
+            streak.forget()
+    if runner.spec.main:
+        runner.overseer.count_in(runner.place)
+    runner.cue(Cue.REVIVE if runner.has_given_up else Cue.RECALL)
+    affected = {runner: None}
+    recall_holders(runner.holders, affected)
+    stop_for_now(affected, Shutdown(Trigger.RESTART, f"{runner.name!r} is restarting"))
+    revive_holders(changes, affected)
+
+
+def revive_holders(changes: Changes, providers: dict[Runner, None]) -> list[Change[None]]:
+    """Try again those holders that have given up, since a new value may be what they lacked."""
+    fallen = {h.place: None for each in providers for h in each.holders if h.has_given_up}
+    return [restart(changes, place, only_if_failed=True) for place in fallen]
