@@ -10,7 +10,7 @@ from .. import Service, StopToken
 from .._base import _arguments
 from .._data._service import Options
 from ._common import check_port, named
-from ._listen import Listeners, Server, resolve_all
+from ._listen import Claim, Listeners, Server, resolve_all
 
 
 def tcp_server(
@@ -44,11 +44,11 @@ def tcp_server(
             needs["stop_token"] = stop_token
         handle = partial(handler, **needs)
         server = Server(stop_token)
-        listeners = await Listeners.of(server.inside, listen)
-        sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in listeners.leases]
+        claim = await Claim.make(server.inside, (host, port), listen)
+        sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in claim.listeners.leases]
         task_status.started([trio.SocketListener(sock) for sock in sockets])
         try:
-            await server.serve(listeners, lambda _, sock: _Connection(server, sock, handle))
+            await server.serve(claim, lambda _, sock: _Connection(server, sock, handle))
         finally:
             if cut_off := server.losses["cut off"]:
                 stop_token.note_cut_short(f"connections cut off: {cut_off}")

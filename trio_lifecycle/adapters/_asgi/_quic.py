@@ -24,6 +24,7 @@ class QuicSocket:
     def __init__(self, site: Site, lease: Lease) -> None:
         self._site = site
         self._socket = trio.socket.from_stdlib_socket(lease.socket)
+        self._reading = lease.reading
         self._tasks = Tasks(site)
         name = lease.socket.getsockname()
         self._session = quic_session(self._tasks, name[:2], self._write)
@@ -32,7 +33,7 @@ class QuicSocket:
 
     async def run(self) -> None:
         server = self._site.server
-        async with trio.open_nursery() as self._tasks.nursery:
+        async with self._reading, trio.open_nursery() as self._tasks.nursery:
             try:
                 self._tasks.start_chore(self._read)
                 await server.draining.wait()

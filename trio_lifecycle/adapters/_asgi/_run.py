@@ -9,7 +9,7 @@ import trio
 from hypercorn import Config
 
 from .._common import AsgiApp
-from .._listen import Connection, Lease, Listeners, Server
+from .._listen import Claim, Connection, Lease, Server
 from . import _hypercorn, _settings
 from ._connection import HttpConnection
 from ._lifespan import Lifespan
@@ -31,10 +31,12 @@ async def run_site(
 ) -> None:
     config = copy.copy(config)
     site = Site(app, config, server, is_main=is_main)
-    if server.inside.kept is None:
+    if server.inside.kept is None and not server.inside.is_on_trial:
         _settings.warn_of_ignored(config, server.inside.name)
     tls = _settings.load_certificate(config)
-    listeners = await Listeners.of(server.inside, partial(_settings.listen, config))
+    wanted = config.ssl_enabled, *map(tuple, (config.bind, config.insecure_bind, config.quic_bind))
+    claim = await Claim.make(server.inside, wanted, partial(_settings.listen, config))
+    listeners = claim.listeners
     datagrams = [lease for lease in listeners.leases if lease.address.datagram]
     _hypercorn.advertise_quic(config, [lease.socket for lease in datagrams])
     quic = {lease: QuicSocket(site, lease) for lease in datagrams}
@@ -48,7 +50,7 @@ async def run_site(
             await config.log.info("Running on %s%s (CTRL + C to quit)", _url(lease), kind)
         task_status.started([_url(lease) for lease in listeners.leases if lease not in quic])
         try:
-            await server.serve(listeners, connect, time_to_keep=_time_for_lifespan)
+            await server.serve(claim, connect, time_to_keep=_time_for_lifespan)
         finally:
             site.own_up_to_losses()
 

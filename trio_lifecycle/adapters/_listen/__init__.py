@@ -5,8 +5,17 @@ the next. `_server` accepts, and runs, contains and drains each connection.
 """
 
 from ._address import Address, parse_bind, resolve_all
-from ._listeners import Listeners
+from ._listeners import Claim, Listeners
 from ._server import Connection, Server
 from ._sources import Lease
 
-__all__ = ["Address", "Connection", "Lease", "Listeners", "Server", "parse_bind", "resolve_all"]
+__all__ = [
+    "Address",
+    "Claim",
+    "Connection",
+    "Lease",
+    "Listeners",
+    "Server",
+    "parse_bind",
+    "resolve_all",
+]

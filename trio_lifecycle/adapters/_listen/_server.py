@@ -16,7 +16,7 @@ from ..._core._inside import Inside
 from ._activation import activated
 from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts
-from ._listeners import Listeners
+from ._listeners import Claim, Listeners
 from ._sources import Lease
 
 # How long a silent client gets to speak, once the server is draining.
@@ -69,7 +69,7 @@ class Server:
         self.deadline = inf
         self._connections: set[Connection] = set()
         self._all_gone = trio.lowlevel.ParkingLot()
-        self._accepting = token.scope()
+        self._retiring = trio.CancelScope()
         self._retires = False
         self._crowded = False
 
@@ -81,11 +81,11 @@ class Server:
     def retire(self) -> None:
         """Drain and return now, for good, without waiting for a turn."""
         self._retires = True
-        self._accepting.cancel()
+        self._retiring.cancel()
 
     async def serve(
         self,
-        listeners: Listeners,
+        claim: Claim,
         connect: Callable[[Lease, trio.socket.SocketType], Connection],
         *,
         time_to_keep: Callable[[float], float] = lambda seconds_left: 0,
@@ -94,7 +94,11 @@ class Server:
 
         `time_to_keep` says how much of the turn the caller needs for itself afterwards.
         """
-        self._connect = connect
+        self._connect, listeners = connect, claim.listeners
+        with self.token.scope():
+            await self.inside.until_trial_is_over()
+        if self.inside.is_on_trial:
+            return
         everyone = _SERVERS.get(set())
         _SERVERS.set(everyone)
         everyone.add(self)
@@ -105,9 +109,9 @@ class Server:
                     for lease in listeners.leases:
                         if lease.address.datagram:
                             self._admit(lease, lease.socket)
-                    await self._accept_until_turn(streams)
+                    await self._accept_until_turn(listeners, streams)
                     self._begin_draining(time_to_keep)
-                    await self._see_clients_off(streams)
+                    await self._see_clients_off(claim, streams)
                 finally:
                     for connection in self._connections:
                         connection.hang_up()
@@ -115,12 +119,15 @@ class Server:
             everyone.remove(self)
             self.complaints.flush()
 
-    async def _accept_until_turn(self, leases: list[Lease]) -> None:
-        with self._accepting:
-            async with trio.open_nursery() as loops:
-                for lease in leases:
-                    loops.start_soon(self._keep_accepting, lease)
-                await trio.sleep_forever()
+    async def _accept_until_turn(self, listeners: Listeners, leases: list[Lease]) -> None:
+        listeners.acceptor.cancel()  # a run that we replace may have to wait for its turn
+        with self.token.scope(), self._retiring:
+            with trio.CancelScope() as listeners.acceptor:
+                async with listeners.accepting, trio.open_nursery() as loops:
+                    for lease in leases:
+                        loops.start_soon(self._keep_accepting, lease)
+                    await trio.sleep_forever()
+            await trio.sleep_forever()
 
     async def _keep_accepting(self, lease: Lease) -> None:
         while True:
@@ -148,12 +155,12 @@ class Server:
             for connection in connections[start : start + _DRAINS_AT_ONCE]:
                 connection.drain()
 
-    async def _see_clients_off(self, leases: list[Lease]) -> None:
+    async def _see_clients_off(self, claim: Claim, leases: list[Lease]) -> None:
         # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
-        if not (self.inside.is_last_run or self._retires):
+        if not (claim.is_last or self._retires):
             await self._wait_for_connections()
-        if self.inside.is_last_run or self._retires:
-            for lease in leases:
+        if claim.is_last or self._retires:
+            for lease in [lease for lease in leases if lease.socket.fileno() != -1]:
                 # Closing a listener resets the clients in its backlog, who think they are in.
                 # The bound keeps clients that go on coming from holding it open.
                 for _ in range(2 * lease.address.backlog + 1):

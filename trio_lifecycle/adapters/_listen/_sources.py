@@ -29,6 +29,8 @@ class Lease:
     inherited_from: int | None = None
 
     def __post_init__(self) -> None:
+        #: Held by the run that reads a datagram socket, since two cannot.
+        self.reading = trio.Lock()
         _forks.keep_from_children(self.socket)
 
     def close(self) -> None:
