@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from .._data._restart import Restart
 from .._observe._entry import Entry, Times
+from .._rules._order import StartGate
 from .._rules._streak import Streak
 from .._runtime._runtime import Mover
 
@@ -31,7 +32,7 @@ class Place(Entry, Generic[R]):
     """A service's name, history and restart policy, and the runner that has its current value."""
 
     __slots__ = (
-        "change", "group", "is_down", "is_live", "leftovers", "on_finished", "others", "runner",
+        "change", "gates", "group", "is_down", "is_live", "leftovers", "on_finished", "others", "runner",
         "streak", "watchers",
     )  # fmt: skip
 
@@ -50,6 +51,8 @@ class Place(Entry, Generic[R]):
         self.watchers: dict[Mover, None] | None = None
         #: The latest `Change` that has joined its queue.
         self.change: Any = None
+        #: Until it is up again, the gates of the planned restarts that have taken it down.
+        self.gates: tuple[StartGate[Any], ...] = ()
         # These two are for a member of a group.
         self.group: Place[R] | None = None
         self.on_finished: Callable[[], None] | None = None

@@ -168,7 +168,8 @@ class _Reload:
             if holder.is_current and holder.is_provided_for and not holder.is_ending:
                 try:
                     error = yield from until_ready(holder.place, "reload", old)
-                except Unavailable:  # it has been removed
+                except Unavailable:
+                    self._supervisor.changes.check_allowed("reload")  # or else it was removed
                     continue
                 if error is not None and holder.is_critical:
                     return

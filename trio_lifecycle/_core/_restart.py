@@ -1,6 +1,7 @@
 """A restart that somebody has asked for."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from .._data._states import Shutdown, Trigger
@@ -11,7 +12,7 @@ from ._failures import provider_gave_up
 from ._place import Place
 from ._run import Run
 from ._runner import Runner
-from ._waves import recall_holders, stop_for_now
+from ._waves import recall_holders, restart_apart
 
 
 def restart(
@@ -82,12 +83,23 @@ def _restart(
         logging.INFO, place.name, "restart_requested", "is to restart"
     )
     old = None if runner.phase is Phase.PENDING else runner.run
-    _take_down(changes, runner)
+    holders = _take_down(changes, runner)
     if (failure := (yield from until_ready(place, what, old))) is not None:
         raise failure
+    # Holders that can be back at once are, by the time that the caller goes on.
+    for holder, run in holders.items():
+        if holder.place.group is place:  # a group is only as ready as its members
+            with suppress(Unavailable):
+                yield from until_ready(holder.place, what, run)
+                continue
+            changes.check_allowed(what)
+        while holder.is_spawned:
+            changes.runtime.alarms.set(changes, changes.runtime.now())
+            yield holder
 
 
-def _take_down(changes: Changes, runner: Runner) -> None:
+def _take_down(changes: Changes, runner: Runner) -> dict[Runner, Run]:
+    """Return the holders that go down with it, in start order, with their old runs."""
     if (streak := runner.streak) is not None:
         streak.backoff = None
         if runner.has_given_up:
@@ -97,8 +109,10 @@ def _take_down(changes: Changes, runner: Runner) -> None:
     runner.cue(Cue.REVIVE if runner.has_given_up else Cue.RECALL)
     affected = {runner: None}
     recall_holders(runner.holders, affected)
-    stop_for_now(affected, Shutdown(Trigger.RESTART, f"{runner.name!r} is restarting"))
+    restart_apart(affected, Shutdown(Trigger.RESTART, f"{runner.name!r} is restarting"))
     revive_holders(changes, affected)
+    holders = (each for each in affected if each is not runner and not each.is_leaving)
+    return {each: each.run for each in sorted(holders, key=lambda each: each.node.rank)}
 
 
 def revive_holders(changes: Changes, providers: dict[Runner, None]) -> list[Change[None]]:

@@ -102,7 +102,8 @@ class Runner(Standing):
         is_in_order = self.phase is PENDING or not self.is_ending
         if is_in_order and self.waves:
             return
-        if is_in_order and self.place.runner is self and not self.overseer.gate.admits(self):
+        gate = self.place.gates[-1] if self.place.gates else self.overseer.gate
+        if is_in_order and self.place.runner is self and not gate.admits(self):
             return
         streak = self.place.streak and self.streak
         if self.providers and not self.is_provided_for:

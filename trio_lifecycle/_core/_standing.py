@@ -225,10 +225,17 @@ class Standing:
             if self.checks is not None:
                 self.resume_checks()
             self.runtime.agenda += self.overseer.gate.open(self.node)
+            if place.gates:
+                self._open_own_gates()
             if place.on_finished is not None and self.phase is Phase.FINISHED:
                 place.on_finished()
         if self.holders:
             self.runtime.agenda += self.holders
+
+    def _open_own_gates(self) -> None:
+        gates, self.place.gates = self.place.gates, ()
+        for gate in gates:
+            self.runtime.agenda += gate.open(self.node) if self.spec.critical else ()
 
     def resume_checks(self) -> None:
         is_wanted = self.phase in UP and not (self.phase is Phase.FINISHED and self.spec.main)

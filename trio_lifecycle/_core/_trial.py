@@ -14,7 +14,7 @@ from ._place import Place
 from ._restart import revive_holders
 from ._runner import Runner
 from ._supervisor import Supervisor
-from ._waves import recall_holders, stop_for_good, stop_for_now
+from ._waves import recall_holders, restart_apart, stop_for_good
 
 
 class Trial:
@@ -84,7 +84,7 @@ class Trial:
         for supervisor, holders in stale.items():
             affected = stopping[supervisor] = {}
             recall_holders(holders, affected)
-            stop_for_now(affected, self._cause)
+            restart_apart(affected, self._cause)
             self.recalled += (runner for runner in affected if not runner.is_leaving)
             fresh = {new: None for new in pairs.values() if new.overseer is supervisor}
             self.revived += revive_holders(supervisor.changes, fresh | affected)

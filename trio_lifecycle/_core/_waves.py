@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from .._data._states import Shutdown
 from .._rules._machine import IN_GOOD_STANDING, Cue, Phase
-from .._rules._order import Wave
+from .._rules._order import StartGate, Wave
 from ._runner import Runner
 
 
@@ -34,6 +34,17 @@ def stop_for_now(affected: Collection[Runner], cause: Shutdown) -> None:
         # One that is in a wave already gets its turn there, and this wave only waits for it.
         runner.waves += (wave,)
         runner.runtime.agenda.append(runner)
+
+
+def restart_apart(affected: Collection[Runner], cause: Shutdown) -> None:
+    """Like `stop_for_now`, but they then wait only for each other, and for no unrelated restart."""
+    gate: StartGate[Runner] = StartGate()
+    for runner in affected:
+        if runner.is_current and runner.run.started_at is not None:
+            runner.place.gates += (gate,)
+            if runner.spec.critical:
+                gate.close(runner.node)
+    stop_for_now(affected, cause)
 
 
 def stop_for_good(
