@@ -1,7 +1,6 @@
 """A restart that somebody has asked for."""
 
 import logging
-from contextlib import suppress
 from typing import Any
 
 from .._data._states import Shutdown, Trigger
@@ -13,6 +12,8 @@ from ._place import Place
 from ._run import Run
 from ._runner import Runner
 from ._waves import recall_holders, restart_apart
+
+_STEPS_FOR_A_HOLDER = 6
 
 
 def restart(
@@ -76,9 +77,9 @@ def _restart(
         return
     for provider in runner.providers.values():
         if provider.has_given_up:
-            error = provider_gave_up(place.name, provider)
-            error.add_note(f"restart {provider.name!r} instead, which restarts its holders too")
-            raise error
+            refusal = provider_gave_up(place.name, provider)
+            refusal.add_note(f"restart {provider.name!r} instead, which restarts its holders too")
+            raise refusal
     runner.runtime.record.log_service(
         logging.INFO, place.name, "restart_requested", "is to restart"
     )
@@ -86,16 +87,27 @@ def _restart(
     holders = _take_down(changes, runner)
     if (failure := (yield from until_ready(place, what, old))) is not None:
         raise failure
-    # Holders that can be back at once are, by the time that the caller goes on.
     for holder, run in holders.items():
         if holder.place.group is place:  # a group is only as ready as its members
-            with suppress(Unavailable):
-                yield from until_ready(holder.place, what, run)
-                continue
-            changes.check_allowed(what)
-        while holder.is_spawned:
-            changes.runtime.alarms.set(changes, changes.runtime.now())
-            yield holder
+            try:
+                error = yield from until_ready(holder.place, what, run)
+                failure = error if failure is None else failure
+            except Unavailable:
+                changes.check_allowed(what)  # or else that member has been removed
+        elif not (yield from _comes_up_at_once(changes, holder)):
+            break
+    if failure is not None:
+        raise failure
+
+
+def _comes_up_at_once(changes: Changes, holder: Runner) -> Steps[bool]:
+    """Give a holder a few steps, but no time, so that the caller finds it up if it can be."""
+    for _ in range(_STEPS_FOR_A_HOLDER):
+        if not (holder.is_spawned or holder.phase is Phase.STARTING):
+            return True
+        changes.runtime.alarms.set(changes, changes.runtime.now())
+        yield holder
+    return False
 
 
 def _take_down(changes: Changes, runner: Runner) -> dict[Runner, Run]:
