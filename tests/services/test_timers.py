@@ -238,3 +238,18 @@ class TestPeriodic:
         with pytest.RaisesGroup(OSError):
             await tl.lifecycle(tl.periodic(tick, every=10, restart=steady(limit=2))).run()
         assert trio.current_time() == 2
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(2, []), (25, [3, 13, 23])])
+async def test_the_beat_counts_from_the_delay(autojump_clock, seconds, expected):
+    calls = []
+    beat = tl.periodic(lambda: calls.append(trio.current_time()), every=10, delay=3)
+    async with tl.lifecycle(beat) as app:
+        await trio.sleep(seconds)
+    assert (calls, trio.current_time(), app.report.clean) == (expected, seconds, True)
+
+
+@pytest.mark.parametrize("delay", [-1, inf, "3"])
+def test_a_bad_delay_is_named(delay):
+    with pytest.raises((TypeError, ValueError), match="delay"):
+        tl.periodic(print, every=1, delay=delay)

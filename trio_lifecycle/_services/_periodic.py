@@ -16,10 +16,11 @@ from .._data._token import StopToken
 
 
 def periodic(
-    fn: Callable[..., object], *, every: float, **options: Unpack[Options]
+    fn: Callable[..., object], *, every: float, delay: float = 0, **options: Unpack[Options]
 ) -> Service[None]:
-    """Make a service that calls ``await fn()`` at its launch and then ``every`` seconds.
+    """Make a service that calls ``await fn()`` once in ``every`` seconds.
 
+    The first call of each run comes ``delay`` seconds after its launch.
     The beat does not drift, and calls never overlap: beats missed during a long call are
     skipped, with a warning. A call in progress at its turn to stop may finish. An error is
     the service's failure. It takes the options of :class:`Service`; ``fn`` gets the
@@ -27,12 +28,16 @@ def periodic(
     """
     _arguments.function("fn", fn)
     _arguments.seconds("every", every, zero=False, forever=False)
+    _arguments.seconds("delay", delay, forever=False)
     name = options["name"] = _arguments.name_for(fn, options.get("name"))
 
     async def beat(*, stop_token: StopToken, **needs: object) -> None:
         if "stop_token" in keywords:
             needs["stop_token"] = stop_token
-        start = trio.current_time()
+        start = trio.current_time() + delay
+        if delay:
+            with stop_token.scope():
+                await trio.sleep_until(start)
         count = 0
         while not stop_token.cancelled:
             await call_back(partial(fn, **needs))
