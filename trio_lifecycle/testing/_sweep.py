@@ -1,19 +1,22 @@
 """Interrupting a lifecycle at every step."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Literal
 
 import trio
 from trio.lowlevel import Task, disable_ki_protection
 
-from .. import Controller, Report, State
+from .. import Controller, Report, State, Unavailable
 from .._base import _arguments
-from .._base._errors import describe
+from .._base._errors import describe, is_a, leaves
 from .._base._stacks import position, stacks
 from ._trial import run_trial
 
 Interruption = Literal["stop", "cancel"]
+Change = Callable[[Controller], Awaitable[object]]
+Kinds = tuple[type[Exception], ...]
 
 
 def sweep(
@@ -21,6 +24,8 @@ def sweep(
     *,
     run_for: float = 1.0,
     check: Callable[[Report], object] | None = None,
+    change: Change | None = None,
+    allow: Iterable[type[Exception]] = (),
     seed: int = 0,
     step: int | None = None,
     trigger: Interruption | None = None,
@@ -35,10 +40,15 @@ def sweep(
         make: Builds a fresh controller. It is called inside Trio, once for each run.
         run_for: How many mock seconds from the start to cover.
         check: Gets each run's report, and fails by raising. Default: the report is clean.
+        change: ``await change(app)`` is begun at each step, in place of the interruption. The
+            app is stopped once that has returned and ``run_for`` is over.
+        allow: Types of error that the lifecycle or ``change`` may raise. The default ``check``
+            accepts them in the report too.
         seed: Fixes the order of tasks.
         step: Try only this step, to replay a failure.
         trigger: Try only ``"stop"`` (a call of :meth:`~trio_lifecycle.Controller.stop`) or
-            ``"cancel"`` (cancellation of an enclosing scope).
+            ``"cancel"`` (cancellation of an enclosing scope). With ``change``, it says how
+            each run ends, by default ``"stop"``.
         timeout: Real seconds for each run.
 
     Raises:
@@ -51,12 +61,16 @@ def sweep(
     _arguments.seconds("run_for", run_for, forever=False)
     _arguments.seconds("timeout", timeout, zero=False)
     _arguments.count("step", step, least=0)
-    triggers: list[Interruption] = ["stop", "cancel"]
-    if trigger not in (None, *triggers):
+    if change is not None:
+        _arguments.function("change", change)
+    allowed = _kinds(allow)
+    judge = check or partial(_is_clean, allowed)
+    triggers: list[Interruption] = ["stop"] if change else ["stop", "cancel"]
+    if trigger not in (None, "stop", "cancel"):
         raise ValueError(f'trigger must be "stop", "cancel" or None, not {trigger!r}')
     for at in itertools.count() if step is None else [step]:
         for how in [trigger] if trigger else triggers:
-            run = _Run(make, check or _is_clean, run_for, at, how)
+            run = _Run(make, judge, run_for, at, how, change, allowed)
             try:
                 run_trial(run.main, seed, timeout)
                 run.raise_failure()
@@ -64,6 +78,9 @@ def sweep(
                 cause = run.failure or error
                 arguments = [_arguments.name_for(make, None), f"run_for={run_for!r}"]
                 arguments += [f"check={_arguments.name_for(check, None)}"] if check else []
+                arguments += [f"change={_arguments.name_for(change, None)}"] if change else []
+                if allowed:
+                    arguments.append(f"allow=[{', '.join(kind.__name__ for kind in allowed)}]")
                 arguments += [f"seed={seed}", f"step={at}", f"trigger={how!r}"]
                 raise AssertionError(
                     f"sweep failed at step {at}, trigger {how!r}, seed {seed}\n{describe(cause)}\n"
@@ -73,8 +90,22 @@ def sweep(
             break
 
 
-def _is_clean(report: Report) -> None:
-    if not report.clean:
+def _kinds(allow: Iterable[type[Exception]]) -> Kinds:
+    if isinstance(allow, Iterable):
+        kinds = tuple(allow)
+        if all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            return kinds
+    raise TypeError(f"allow takes a list of error types, such as allow=[OSError], not {allow!r}")
+
+
+def _is_allowed(error: BaseException, allowed: Kinds) -> bool:
+    return is_a(error, allowed) or all(is_a(leaf, allowed) for leaf in leaves(error))
+
+
+def _is_clean(allowed: Kinds, report: Report) -> None:
+    # An error that ended it was raised too, and so has been held against `allow` already.
+    excused = allowed and not report.cut_short
+    if not (report.clean or excused):
         raise AssertionError(f"the report is not clean:\n{report}")
 
 
@@ -86,12 +117,18 @@ class _Run(trio.abc.Instrument):
         run_for: float,
         step: int,
         how: Interruption,
+        change: Change | None,
+        allowed: Kinds,
     ) -> None:
         self._make = make
         self._check = check
         self._run_for = run_for
         self._steps_left = step
         self._how = how
+        self._change = change
+        self._allowed = allowed
+        self._change_is_due = trio.Event()
+        self._change_is_over = trio.Event()
         self._scope = trio.CancelScope()
         self._tasks: set[Task] = set()
         self._interrupted = False
@@ -110,16 +147,39 @@ class _Run(trio.abc.Instrument):
             raise TypeError(f"make() must return a new lifecycle(...), not {self._app!r}")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._interrupt_at_the_end, name="sweep")
+            if self._change is not None:
+                nursery.start_soon(self._make_change, self._change, name="sweep's change")
             trio.lowlevel.add_instrument(self)
             self._count_down()
             try:
-                with self._scope:
-                    await self._app.run()
+                await self._run_app()
+                if self._change_is_due.is_set():
+                    await self._change_is_over.wait()
                 self._judge()
             except Exception as error:
-                self.failure = error
+                self.failure = self.failure or error
             trio.lowlevel.remove_instrument(self)
             nursery.cancel_scope.cancel()
+
+    async def _run_app(self) -> None:
+        try:
+            with self._scope:
+                await self._app.run()
+        except Exception as error:
+            if not _is_allowed(error, self._allowed):
+                raise
+
+    async def _make_change(self, change: Change) -> None:
+        await self._change_is_due.wait()
+        too_early = self._app.state in (State.NEW, State.STARTING)
+        try:
+            await change(self._app)
+        except Exception as error:
+            # Some steps fall outside the time in which a lifecycle takes changes.
+            refusal = (Unavailable,) if too_early or self._app.token.cancelled else ()
+            if not _is_allowed(error, self._allowed + refusal):
+                self.failure = self.failure or error
+        self._change_is_over.set()
 
     def _judge(self) -> None:
         report = self._app.report
@@ -149,6 +209,9 @@ class _Run(trio.abc.Instrument):
     async def _interrupt_at_the_end(self) -> None:
         await trio.sleep(self._run_for)
         self._interrupt()
+        if self._change is not None:
+            await self._change_is_over.wait()
+            self._end()
 
     @disable_ki_protection  # or stop() would put its work off to a later step
     def _interrupt(self) -> bool:
@@ -162,8 +225,14 @@ class _Run(trio.abc.Instrument):
             where = f" at {position(tasks)}" if tasks and service.started_at is not None else ""
             lines.append(f"  {name!r} was {service.state.value}{where}")
         self.scene = "\n".join(lines)
+        if self._change is None:
+            self._end()
+        else:
+            self._change_is_due.set()
+        return True
+
+    def _end(self) -> None:
         if self._how == "stop":
             self._app.stop("sweep")
         else:
             self._scope.cancel()
-        return True
