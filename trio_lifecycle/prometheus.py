@@ -19,7 +19,7 @@ __all__ = ["LifecycleCollector"]
 class LifecycleCollector(Collector):
     """Reports a controller's statistics: ``REGISTRY.register(LifecycleCollector(app))``.
 
-    It runs no probe, and may be scraped from any thread.
+    It covers members and subtrees, runs no probe, and may be scraped from any thread.
 
     Args:
         controller: The lifecycle to report.
@@ -36,7 +36,7 @@ class LifecycleCollector(Collector):
         yield from self._families()
 
     def collect(self) -> Iterator[Metric]:
-        now = self._controller.statistics()
+        now = self._controller.statistics(deep=True)
         state, states, restarts, checks, starts, stops = families = self._families()
         for phase in State:
             state.add_metric([phase.value], float(now.state is phase))

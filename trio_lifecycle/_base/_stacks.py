@@ -3,7 +3,7 @@
 import contextlib
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
 import outcome
@@ -19,13 +19,14 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SERVICES = tuple(_PACKAGE + name + os.sep for name in ("adapters", "testing"))
 
 
-def family(roots: Iterable[Task]) -> Iterator[tuple[Task, int]]:
+def family(roots: Iterable[Task], skip: Container[Task] = ()) -> Iterator[tuple[Task, int]]:
     """Yield these tasks and their descendants, depth first, each with its depth."""
     todo = [(task, 0) for task in roots][::-1]
     while todo:
         task, depth = todo.pop()
         yield task, depth
         children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+        children = [child for child in children if child not in skip]
         children.sort(key=lambda child: child.name, reverse=True)
         todo += [(child, depth + 1) for child in children]
 
@@ -67,6 +68,19 @@ def own_position(*tasks: Task) -> str:
     frames.sort(key=_is_installed)
     places = dict.fromkeys(f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in frames)
     return one_line(", ".join(islice(places, 3))) or "a wait inside Trio"
+
+
+def users_lines(roots: Iterable[Task], skip: Container[Task]) -> list[traceback.FrameSummary]:
+    """Like `position`, as frames, and with none of ours. It leaves out the tasks in `skip`."""
+    frames = {}
+    for task, _ in sorted(islice(family(roots, skip), _MAX_TASKS), key=lambda found: -found[1]):
+        with contextlib.suppress(AttributeError):  # seen from another thread, a task may just end
+            if own := [
+                each for each in _own_frames(task) if not each.filename.startswith(_PACKAGE)
+            ]:
+                frame = min(own[::-1], key=_is_installed)
+                frames[frame.filename, frame.lineno] = frame
+    return sorted(frames.values(), key=_is_installed)[:3]
 
 
 def _is_installed(frame: traceback.FrameSummary) -> bool:

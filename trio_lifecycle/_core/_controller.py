@@ -1,7 +1,7 @@
 """The public face of a lifecycle."""
 
 from collections.abc import Mapping
-from types import MappingProxyType, TracebackType
+from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 import trio
@@ -18,17 +18,18 @@ from .._data._statistics import Event, Failure, Statistics
 from .._data._token import StopToken
 from .._data._unavailable import Unavailable
 from .._health import _answer
-from .._observe._diagram import diagram
 from .._observe._record import BODY
+from .._observe._status import render
 from .._rules._budget import Budget
-from .._rules._order import edges
 from .._runtime._runtime import CURRENT, current_owners
+from . import _views
 from ._body import Body
 from ._course import Course
 from ._lookup import find
 from ._reload import Reloader
 from ._remote import Remote, SignalHandler, in_signal_handler
 from ._restart import restart
+from ._snapshots import snapshot
 from ._supervisor import Supervisor
 
 T = TypeVar("T")
@@ -218,30 +219,32 @@ class Controller:
         await self._reloader.request(timeout).outcome()
 
     @enable_ki_protection
-    def errors(self) -> trio.MemoryReceiveChannel[Failure]:
-        """Return a new channel of errors from now on. It closes when the shutdown completes."""
-        return self._record.failures.subscribe()
+    def errors(self, *, deep: bool = False) -> trio.MemoryReceiveChannel[Failure]:
+        """Return a new channel of errors from now on. It closes when the shutdown completes.
+
+        With ``deep``, it has those of subtrees too, as ``host/name``.
+        """
+        return self._record.failures.subscribe(deep=deep)
 
     @enable_ki_protection
-    def events(self) -> trio.MemoryReceiveChannel[Event]:
-        """Return a new channel of state changes from now on. It closes like :meth:`errors`."""
-        return self._record.events.subscribe()
+    def events(self, *, deep: bool = False) -> trio.MemoryReceiveChannel[Event]:
+        """Return a new channel of state changes from now on. It is like :meth:`errors`."""
+        return self._record.events.subscribe(deep=deep)
 
-    def statistics(self) -> Statistics:
-        """Return a snapshot. It may be taken from any thread."""
-        record = self._record
-        monitors = (monitor for monitor, _ in _answer.checks_of(self._supervisor))
-        checks = {monitor.name: result for monitor in monitors if (result := monitor.result())}
-        dropped = record.events.dropped + record.failures.dropped
-        return Statistics(record.state, record.statistics(), MappingProxyType(checks), dropped)
+    def statistics(self, *, deep: bool = False) -> Statistics:
+        """Return a snapshot, with subtrees if ``deep``. It may be taken from any thread."""
+        return _views.statistics(self._supervisor, deep)
 
-    def diagram(self) -> str:
-        """Return the order graph, with each service's state, as a Mermaid flowchart."""
-        runners = self._supervisor.services
-        index = {runner.node: i for i, runner in enumerate(runners)}
-        held = {(p.node, runner.node) for runner in runners for p in runner.providers.values()}
-        arrows = ((index[a], index[b], (a, b) in held) for a, b in edges(index))
-        return diagram([runner.place for runner in runners], arrows)
+    def diagram(self, *, deep: bool = False) -> str:
+        """Return the order graph as a Mermaid flowchart, with states, and subtrees if ``deep``."""
+        return _views.diagram(self._supervisor, deep)
+
+    def status(self) -> str:
+        """Return text for people: what each service of the whole tree is doing, and where.
+
+        It runs no probe, and may be called at any time and from any thread.
+        """
+        return render(snapshot(self._supervisor))
 
     @enable_ki_protection
     async def readiness(self) -> Health:

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._data._states import Trigger
+from .._data._states import ServiceState, Trigger
 from .._runtime._runtime import current_owners
 from ._place import Kept, Leftovers
 from ._runner import Runner
@@ -93,6 +93,20 @@ class Inside:
             yield
         finally:
             self._runner.runtime.reload_listeners.remove(listener)
+
+    def troubled(self) -> Iterator[tuple[str, ServiceState]]:
+        """Yield the services of its lifecycle that have gone down, and are not back."""
+        for entry, state in self._runner.runtime.record.troubled.items():
+            yield entry.name, state
+
+    @contextmanager
+    def watching_removals(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Call `listener()` when a troubled member is removed."""
+        self._runner.runtime.record.removal_listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._runner.runtime.record.removal_listeners.remove(listener)
 
     @enable_ki_protection
     def fail(self, error: Exception) -> None:

@@ -44,7 +44,7 @@ class Nest:
         if guest.runtime.has_reloadable and self._is_part:
             host.runtime.note_reloadable()
         guest.runtime.on_unwound = self._leave
-        guest.runtime.record.nest_in(self, host.runtime.record.path(host.name))
+        guest.runtime.record.nest_in(self, host.runtime.record, host.name)
         if host.countdown.is_ending:
             guest.expect_end()
 
@@ -70,6 +70,10 @@ class Nest:
 
     def follow_host(self) -> None:
         self._guest.follow_host()
+
+    @property
+    def guest(self) -> Guest:
+        return self._guest
 
     @property
     def as_part(self) -> Guest | None:

@@ -145,7 +145,7 @@ class Roster:
     ) -> Runner:
         runner = Runner(self._overseer, spec, node)
         place = self._entries[spec.name] = runner.place
-        place.group = group.place
+        place.group, place.since = group.place, runner.runtime.now()
         group.add_holder(runner)  # so that it is restarted, and removed, with its group
         self._tie(runner, NOBODY)
         self.rename(place, known_as)
@@ -186,7 +186,7 @@ class Roster:
         if place.group is not None:
             place.group.runner.remove_holder(runner)
         if place.runner is runner:
-            del self._entries[place.name]
+            runner.runtime.record.forget(place)
             self.rename(place, ())
         else:
             place.others = tuple(each for each in place.others if each is not runner)

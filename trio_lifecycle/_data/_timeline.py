@@ -1,10 +1,10 @@
 """Drawing a report as text."""
 
 import textwrap
-import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from .._base._columns import columns, fit
 from .._base._errors import describe
 from .._base._text import one_line
 from ._states import ServiceState
@@ -49,7 +49,7 @@ def _table(report: Report) -> Iterator[str]:
         return lost, service.restarts > 0, _length(starts[name]) + _length(stops[name])
 
     shown = set(sorted(report.services, key=interest, reverse=True)[:_MAX_ROWS])
-    width = min(_NAME, max(len("service"), *(_columns(one_line(name)) for name in shown)))
+    width = min(_NAME, max(len("service"), *(columns(one_line(name)) for name in shown)))
     yield f"{'service':{width}} {'start':{_BAR + 9}} {'stop':{_BAR + 9}} outcome"
     for name, service in report.services.items():
         if name in shown:
@@ -61,7 +61,7 @@ def _table(report: Report) -> Iterator[str]:
             elif name in troubled:
                 outcome = "CUT SHORT"
             start, stop = _bar(starts[name], start_axis), _bar(stops[name], (trigger, end))
-            yield f"{_fit(one_line(name), width)} {start} {stop} {outcome}"
+            yield f"{fit(one_line(name), width)} {start} {stop} {outcome}"
             if service.restarts:
                 times = "restart" if service.restarts == 1 else "restarts"
                 yield f"{'':{width}} {service.restarts:,} {times}; the bars are of the last run"
@@ -117,23 +117,6 @@ def _duration(seconds: float) -> str:
     if seconds < 1000:
         return f"{seconds:.1f}s"
     return f"{seconds / 3600:.1f}h"
-
-
-def _columns(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
-    )
-
-
-def _fit(name: str, width: int) -> str:
-    """Pad a name to `width` columns, or shorten its middle: names often differ at the end."""
-    keep = width
-    short = name
-    while _columns(short) > width:
-        keep -= 1
-        short = f"{name[: keep - keep // 2]}~{name[len(name) - keep // 2 :]}"
-    return short + " " * (width - _columns(short))
 
 
 def _wrap(text: str) -> list[str]:

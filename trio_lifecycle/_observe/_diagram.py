@@ -1,10 +1,10 @@
 """Drawing the order graph as Mermaid text."""
 
-from collections.abc import Iterable, Sequence
-
 from .._base._text import one_line
 from .._data._states import ServiceState
-from ._entry import Entry
+
+#: The kinds of arrow: one that only orders, one that carries a value, and one for a `Live`.
+WAITS, HOLDS, LIVE = "-->", "==>", "-.->"
 
 _COLOURS = {
     ServiceState.PENDING: "#eeeeee",
@@ -20,18 +20,49 @@ _COLOURS = {
 }
 
 
-def diagram(boxes: Sequence[Entry], arrows: Iterable[tuple[int, int, bool]]) -> str:
-    """Each arrow is the index of two boxes, and whether it carries a value."""
-    lines = ["flowchart TD"]
-    for i, box in enumerate(boxes):
-        lines.append(f'    s{i}["{_quote(box.name)}<br/>({box.state.value})"]:::{box.state.value}')
-    for earlier, later, carries_value in arrows:
-        lines.append(f"    s{earlier} {'==>' if carries_value else '-->'} s{later}")
-    used = {box.state for box in boxes}
-    for state, colour in _COLOURS.items():
-        if state in used:
-            lines.append(f"    classDef {state.value} fill:{colour},stroke:#495057,color:#000000")
-    return "\n".join(lines) + "\n"
+class Diagram:
+    """A flowchart, written from top to bottom."""
+
+    def __init__(self) -> None:
+        self._lines = ["flowchart TD"]
+        self._used: set[ServiceState] = set()
+        self._boxes = 0
+        self._frames = 0
+        self._depth = 1
+
+    def box(self, name: str, state: ServiceState) -> str:
+        """Draw a box, and return what arrows know it by."""
+        box = f"s{self._boxes}"
+        self._boxes += 1
+        self._used.add(state)
+        self._write(f'{box}["{_quote(name)}<br/>({state.value})"]:::{state.value}')
+        return box
+
+    def arrow(self, earlier: str, kind: str, later: str) -> None:
+        self._write(f"{earlier} {kind} {later}")
+
+    def open_frame(self, title: str) -> str:
+        frame = f"f{self._frames}"
+        self._frames += 1
+        self._write(f'subgraph {frame} ["{title}"]')
+        self._depth += 1
+        return frame
+
+    def close_frame(self, frame: str, owner: str) -> None:
+        self._depth -= 1
+        self._write("end")
+        self._write(f"{owner} --- {frame}")
+
+    def text(self) -> str:
+        styles = [
+            f"    classDef {state.value} fill:{colour},stroke:#495057,color:#000000"
+            for state, colour in _COLOURS.items()
+            if state in self._used
+        ]
+        return "\n".join(self._lines + styles) + "\n"
+
+    def _write(self, line: str) -> None:
+        self._lines.append("    " * self._depth + line)
 
 
 def _quote(name: str) -> str:

@@ -18,11 +18,13 @@ class Times(Protocol):
 class Entry:
     """A service's history, as users see it. Only `Record` changes it."""
 
-    __slots__ = ("last_error", "name", "restarts", "state", "times")
+    __slots__ = ("last_error", "name", "restarts", "since", "state", "times")
 
     def __init__(self, name: str, times: Times) -> None:
         self.name = name
         self.state = ServiceState.PENDING
+        #: When it entered that state. None stands for the start of its lifecycle.
+        self.since: float | None = None
         #: Those of its latest run.
         self.times = times
         self.restarts = 0

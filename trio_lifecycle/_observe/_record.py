@@ -12,13 +12,15 @@ from .._base._log import log, logger
 from .._base._text import one_line
 from .._data._states import ServiceState, State
 from .._data._statistics import Event, Failure, ServiceStatistics
-from ._broadcast import Broadcast
 from ._entry import Entry, Times
+from ._feed import Feed
 from ._tally import Tally
 
 BODY = "<body>"
 
 _CHATTER = (ServiceState.STARTING, ServiceState.STOPPING, ServiceState.SKIPPED)
+# Every move meets these, and a member of an enum is slow to look up.
+_TROUBLE, _STARTING = (ServiceState.RESTARTING, ServiceState.FAILED), ServiceState.STARTING
 # How many errors and losses from before the shutdown a report keeps, beside one for each service.
 _KEPT = 1000
 # A stack costs far more than a turn, so a shutdown logs only this many losses of each kind.
@@ -42,11 +44,16 @@ class Record:
 
     def __init__(self, services: int) -> None:
         self.state = State.NEW
+        self.since: float | None = None
         self.entries: dict[str, Entry] = {}
+        #: Those that have gone down, and have not been ready since.
+        self.troubled: dict[Entry, ServiceState] = {}
+        #: Called when one of those is removed, of which no event need tell.
+        self.removal_listeners: list[Callable[[], None]] = []
         # Room for the whole of an uneventful life, which may pass before anyone reads.
         capacity = 256 + 4 * services
-        self.events: Broadcast[Event] = Broadcast(capacity)
-        self.failures: Broadcast[Failure] = Broadcast(capacity)
+        self.events: Feed[Event] = Feed(capacity)
+        self.failures: Feed[Failure] = Feed(capacity)
         self.tally = Tally(_KEPT + services)
         self.failed = False
         self.exit_requested = False
@@ -56,8 +63,16 @@ class Record:
         self._host_path: str | None = None
         self._in_shutdown = {"cut_short": 0, "abandoned": 0}
 
-    def nest_in(self, outer: Outer, host_path: str) -> None:
-        self._outer, self._host_path = outer, host_path
+    def nest_in(self, outer: Outer, around: "Record", host: str) -> None:
+        self._outer, self._host_path = outer, around.path(host)
+        self.events.nest_in(around.events, host)
+        self.failures.nest_in(around.failures, host)
+
+    def forget(self, entry: Entry) -> None:
+        del self.entries[entry.name]
+        if self.troubled.pop(entry, None) is not None:
+            for listener in self.removal_listeners:
+                listener()
 
     def path(self, name: str) -> str:
         """Return a name as the outermost lifecycle knows it."""
@@ -93,10 +108,11 @@ class Record:
     # States
 
     def lifecycle_moved(self, state: State, detail: str = "") -> None:
+        self.since = now = self.now()
         self.state = state
         if state is State.STOPPING:
             self.tally.room = inf  # a shutdown is finite, so all of it is kept
-        self.events.send(Event(self.now(), None, state))
+        self.events.send(Event(now, None, state))
         self.log_lifecycle(logging.INFO, f"lifecycle_{state.value}", f"is {state.value}{detail}")
 
     def launched(self, entry: Entry, times: Times) -> None:
@@ -107,9 +123,14 @@ class Record:
         if self.closed:
             return
         entry.state = state
-        if self.events.subscriptions:
+        entry.since = now = self.now()
+        if state in _TROUBLE:
+            self.troubled[entry] = state
+        elif self.troubled and state is not _STARTING:
+            self.troubled.pop(entry, None)
+        if self.events.may_be_heard:
             error = entry.last_error if by_error else None
-            self.events.send(Event(self.now(), entry.name, state, error))
+            self.events.send(Event(now, entry.name, state, error))
         if logger.isEnabledFor(logging.INFO):
             level = logging.DEBUG if state in _CHATTER else logging.INFO
             self.log_service(level, entry.name, state.value, f"is {state.value}")
