@@ -2,6 +2,7 @@ import contextlib
 import errno
 import os
 import socket
+import time
 import uuid
 
 import pytest
@@ -210,3 +211,80 @@ def test_outside_systemd_or_with_nobody_listening_it_does_no_harm(address, monke
     reports = []
     sweep(lambda: tl.lifecycle(fake("a", stop_time=1), systemd(), fake("b")), check=reports.append)
     assert all(report.clean for report in reports)
+
+
+def announcements(manager):
+    return [line for _, line in manager.heard if line in ("READY=1", "RELOADING=1", "STOPPING=1")]
+
+
+def statuses(manager):
+    return [line[7:] for _, line in manager.heard if line.startswith("STATUS=")]
+
+
+async def test_a_reload_is_announced_and_ends_in_ready_even_if_it_fails(manager, autojump_clock):
+    broken = iter([False, True, False])
+
+    async def settings():
+        await trio.sleep(1)
+        if next(broken):
+            raise ValueError("bad\nSTOPPING=1")
+
+    before = time.monotonic_ns() // 1000
+    async with tl.lifecycle(systemd(), tl.job(settings, reloadable=True)) as app:
+        with pytest.raises(ValueError, match="bad"):
+            await app.reload()
+        await app.reload()
+    assert (manager.times("RELOADING=1"), manager.times("READY=1")) == ([1, 2], [1, 2, 3])
+    assert announcements(manager) == ["READY=1", *["RELOADING=1", "READY=1"] * 2, "STOPPING=1"]
+    stamps = [int(line[15:]) for _, line in manager.heard if line.startswith("MONOTONIC_USEC=")]
+    assert before <= stamps[0] <= stamps[1] <= time.monotonic_ns() // 1000
+    assert statuses(manager)[2:-1] == [
+        "running; reloading",
+        r"running; the last reload failed: ValueError: bad\nSTOPPING=1",
+        "running; reloading",
+        "running",
+    ]
+
+
+async def test_a_reload_that_a_shutdown_overtakes_is_not_followed_by_ready(manager, autojump_clock):
+    async def reload():
+        with pytest.raises(tl.Unavailable):
+            await app.reload()
+
+    slow = fake("a", start_time=2, reloadable=True)
+    async with trio.open_nursery() as nursery, tl.lifecycle(systemd(), slow) as app:
+        nursery.start_soon(reload)
+        await trio.sleep(1)
+    assert announcements(manager) == ["READY=1", "RELOADING=1", "STOPPING=1"]
+
+
+async def test_reloads_do_not_pile_up_behind_a_full_socket(manager, autojump_clock, monkeypatch):
+    monkeypatch.delenv("WATCHDOG_USEC")
+    async with tl.lifecycle(systemd(), fake("a", reloadable=True)) as app:
+        await trio.sleep(1)
+        manager.fill(1.01)
+        for _ in range(5):
+            await app.reload()
+        await trio.sleep(5)
+    assert announcements(manager) == ["READY=1", "RELOADING=1", "READY=1", "STOPPING=1"]
+    assert manager.times("READY=1") == pytest.approx([0, 2.05])
+
+
+def test_it_cannot_be_reloadable():
+    with pytest.raises(ValueError, match="cannot take part"):
+        systemd(reloadable=True)
+
+
+async def test_members_that_have_gone_leave_the_status(manager, autojump_clock, monkeypatch):
+    monkeypatch.delenv("WATCHDOG_USEC")
+    group = tl.group(name="g")
+    async with tl.lifecycle(systemd(), group) as app:
+        for i in range(30):
+            await app.value(group).add(fake(f"m{i}", fail_after=1))
+        await trio.sleep(2)
+        during = statuses(manager)[-1]
+        for i in range(30):
+            await app.value(group).remove(f"m{i}")
+        await trio.sleep(1)
+        after = statuses(manager)[-1]
+    assert (len(during), "is failed" in during, after) == (200, True, "running")

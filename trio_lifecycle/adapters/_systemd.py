@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import time
 from collections import deque
 from contextlib import suppress
 from math import inf
@@ -10,15 +11,16 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Service, ServiceState, State, StopToken, current_controller
+from .. import Controller, Service, State, StopToken, current_controller
+from .._base._errors import describe
 from .._base._forks import keep_from_children, no_fork, release
 from .._base._text import one_line
+from .._core._inside import Inside
 from .._data._service import Options
 from ._common import named
 
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
-_TROUBLE = (ServiceState.RESTARTING, ServiceState.FAILED)
 _MAX_STATUS = 200
 _ANNOUNCEMENTS = {State.RUNNING: "READY=1", State.STOPPING: "STOPPING=1"}
 # These pass by themselves. Any other error means that nobody is listening.
@@ -30,24 +32,35 @@ _LAST_CHANCE = 0.5
 
 
 def systemd(**options: Unpack[Options]) -> Service[None]:
-    """Report to systemd, for a unit with ``Type=notify``. Outside systemd it does nothing.
+    """Report to systemd, for a unit with ``Type=notify`` or ``Type=notify-reload``.
 
-    It sends ``READY``, ``STOPPING`` and ``STATUS``, and with ``WatchdogSec=`` set, pings while
-    liveness holds and all through shutdown. List it first, so that it covers the start too.
+    It sends ``READY``, ``RELOADING``, ``STOPPING`` and ``STATUS``, and with ``WatchdogSec=`` set,
+    pings while liveness holds and all through shutdown. Outside systemd it does nothing.
+    List it first, so that it covers the start too.
     The options are those of :class:`~trio_lifecycle.Service`.
     """
     named(options, "systemd")
+    if options.get("reloadable"):
+        raise ValueError(
+            "systemd() reports reloads, and cannot take part in one: "
+            "put reloadable=True on the services that are to be reloaded"
+        )
 
     async def run(*, stop_token: StopToken, **needs: object) -> None:
         if not os.environ.get("NOTIFY_SOCKET"):
             await stop_token.wait()
             return
         app = current_controller()
-        notifier = _Notifier(app)
+        inside = Inside()
+        notifier = _Notifier(app, inside)
         # Out of the environment while we run, so that no child speaks in our name.
         taken = {key: os.environ.pop(key) for key in VARIABLES if key in os.environ}
         try:
-            with stop_token.scope():
+            with (
+                inside.watching_reloads(notifier.on_reload),
+                inside.watching_removals(notifier.wake),
+                stop_token.scope(),
+            ):
                 await notifier.follow()
         finally:
             os.environ.update(taken)
@@ -66,12 +79,14 @@ def systemd(**options: Unpack[Options]) -> Service[None]:
 
 
 class _Notifier:
-    def __init__(self, app: Controller) -> None:
+    def __init__(self, app: Controller, inside: Inside) -> None:
         self._app = app
+        self._inside = inside
         self._watchdog = _watchdog_seconds()
         self._next_ping = trio.current_time() if self._watchdog < inf else inf
         self._next_retry = inf
-        self._trouble: dict[str, ServiceState] = {}
+        self._sleep = trio.CancelScope()
+        self._reload_status = ""
         self._state: State | None = None
         # Each announcement must arrive, and in order. Of the statuses, only the latest matters.
         self._unsent: deque[str] = deque()
@@ -88,12 +103,29 @@ class _Notifier:
                 if trio.current_time() >= self._next_ping:
                     await self._ping()
                     continue
-                with trio.move_on_at(min(self._next_ping, self._next_retry)):
-                    event = await events.receive()
-                    if event.service is not None and event.state in _TROUBLE:
-                        self._trouble[event.service] = ServiceState(event.state)
-                    elif event.service is not None and event.state is not ServiceState.STARTING:
-                        self._trouble.pop(event.service, None)
+                with trio.move_on_at(min(self._next_ping, self._next_retry)) as self._sleep:
+                    await events.receive()
+
+    def on_reload(self, begins: bool, error: BaseException | None) -> None:
+        """Announce a reload at once, since it may be over before our task next runs."""
+        self.update()
+        if begins:
+            self._reload_status = "; reloading"
+        elif error is None or self._app.token.cancelled:
+            self._reload_status = ""
+        else:
+            self._reload_status = f"; the last reload failed: {describe(error)}"[: _MAX_STATUS // 2]
+        # At any other time, READY=1 would say what is not so.
+        if self._state is State.RUNNING:
+            # One reload stands for all that systemd has yet to hear of, which bounds the queue.
+            while begins and "RELOADING=1" in self._unsent:
+                self._unsent.pop()
+            self._unsent.append("RELOADING=1" if begins else "READY=1")
+        self.update()
+        self.wake()  # there may be a retry to wait for
+
+    def wake(self) -> None:
+        self._sleep.cancel()
 
     async def flush(self, token: StopToken) -> None:
         """Wait briefly for room for the announcements, since the process may be about to end."""
@@ -121,9 +153,7 @@ class _Notifier:
         if state is not self._state and state in _ANNOUNCEMENTS:
             self._unsent.append(_ANNOUNCEMENTS[state])
         self._state = state
-        status = state.value + (f": {self._app.token.cause}" if self._app.token.cause else "")
-        status += "".join(f"; {name} is {bad.value}" for name, bad in self._trouble.items())
-        status = one_line(status[:_MAX_STATUS])  # a line break would start a new assignment
+        status = self._status()
         self._next_retry = inf
         try:
             while self._unsent:
@@ -137,8 +167,20 @@ class _Notifier:
             if error.errno in _SHORTAGES:
                 self._next_retry = trio.current_time() + _RETRY
 
+    def _status(self) -> str:
+        cause = self._app.token.cause
+        status = self._app.state.value + (f": {cause}" if cause else self._reload_status)
+        for name, state in self._inside.troubled():
+            if len(status) >= _MAX_STATUS:
+                break
+            status += f"; {name} is {state.value}"
+        return one_line(status[:_MAX_STATUS])  # a line break would start a new assignment
+
     def _lines(self, announcement: str) -> list[str]:
         """Add what depends on the moment of sending."""
+        if announcement == "RELOADING=1":
+            # By this, on the real clock, systemd tells that the reload follows its signal.
+            return [announcement, f"MONOTONIC_USEC={time.monotonic_ns() // 1000}"]
         left = self._app.token.deadline - trio.current_time()
         if announcement == "STOPPING=1" and left < inf:
             return [announcement, f"EXTEND_TIMEOUT_USEC={(max(left, 0) + 1) * 1e6:.0f}"]
