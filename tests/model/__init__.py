@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.model.rules")
+pytest.register_assert_rewrite("tests.model.rules", "tests.model.changes.rules")

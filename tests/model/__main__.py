@@ -6,18 +6,19 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-from .play import FAST_PATH, counting, play_seed, summary
+from .play import FAST_PATH, GENERATORS, counting, play_seed, summary
 
 BATCH = 500
 
 
-def play_batch(seeds):
+def play_batch(kinds, seeds):
     """Return how many were played, what they reached, and the failure that ended the batch."""
     with counting() as reached:
         for played, seed in enumerate(seeds, 1):
             try:
-                play_seed(seed)
+                play_seed(seed, kinds[seed % len(kinds)])
             except Exception:
                 return played, reached, traceback.format_exc()
     return len(seeds), reached, None
@@ -28,7 +29,9 @@ def main():
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0, help="the first seed; the others count up")
+    parser.add_argument("--kind", choices=GENERATORS, help="by default, the seeds take turns")
     options = parser.parse_args()
+    kinds = [options.kind] if options.kind else list(GENERATORS)
     if options.cases < 1 or options.jobs < 1:
         parser.error("--cases and --jobs must be at least 1")
     seeds = range(options.seed, options.seed + options.cases)
@@ -37,7 +40,7 @@ def main():
     # Cases raise signals, so each job needs the main thread of a process of its own.
     pool = ProcessPoolExecutor(options.jobs)
     try:
-        for played, counts, failure in pool.map(play_batch, batches):
+        for played, counts, failure in pool.map(partial(play_batch, kinds), batches):
             total += played
             reached += counts
             if failure:

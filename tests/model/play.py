@@ -13,26 +13,35 @@ from trio_lifecycle._core._turn import Turn
 from trio_lifecycle._rules._machine import TABLE
 from trio_lifecycle.testing import explore
 
-from . import rules
-from .cases import generate
+from . import cases, rules
+from .changes import cases as changing_cases
+from .changes import rules as changing_rules
+from .changes.stage import Stage as ChangingStage
 from .shrink import shrink
 from .stage import Stage
 
 TRANSITIONS = {f"{phase.name} {cue.name}" for phase, row in TABLE.items() for cue in row}
 FAST_PATH = "the fast path of a turn"
+GENERATORS = {"fixed": cases.generate, "changing": changing_cases.generate}
 
 
 @contextmanager
-def watching_logs():
-    """Yield what Trio logs about instruments: it disables a broken one, and raises nothing."""
+def watching_logs(note=None):
+    """Yield what Trio logs about instruments: it disables a broken one, and raises nothing.
+
+    The library's own records go to `note`, and to no handler, since formatting tracebacks would
+    be the main cost.
+    """
     ours, trios = logging.getLogger("trio_lifecycle"), logging.getLogger("trio.abc.Instrument")
     handler, level = BufferingHandler(capacity=1000), ours.level
-    ours.setLevel(logging.CRITICAL)  # formatting tracebacks would be the main cost
+    ours.setLevel(logging.INFO if note else logging.CRITICAL)
+    ours.addFilter(divert := lambda record: note and note(record))
     trios.addHandler(handler)
     try:
         yield handler.buffer
     finally:
         trios.removeHandler(handler)
+        ours.removeFilter(divert)
         ours.setLevel(level)
 
 
@@ -47,8 +56,8 @@ def counting():
             reached[f"{runner.phase.name} {cue.name}"] += 1
         real_cue(runner, cue)
 
-    def begin(turn, now, callback):
-        real_begin(turn, now, callback)
+    def begin(turn, *arguments):
+        real_begin(turn, *arguments)
         if turn.deadline == float("inf"):  # every budget here is finite, so the others have one
             reached[FAST_PATH] += 1
 
@@ -63,16 +72,17 @@ def summary(reached):
 
 
 def play(case):
-    stage = Stage(case)
+    changes = isinstance(case, changing_cases.Program)
+    stage = ChangingStage(case) if changes else Stage(case)
     before = signal.getsignal(signal.SIGUSR1)
-    with watching_logs() as broken:
+    with watching_logs(stage.note_log if changes else None) as broken:
         try:
             explore(stage.main, schedules=1, seed=case.seed)
         finally:
             if broken:
                 raise AssertionError("an instrument broke") from broken[0].exc_info[1]
     assert signal.getsignal(signal.SIGUSR1) is before
-    rules.check(stage)
+    (changing_rules if changes else rules).check(stage)
 
 
 def fault_in(case):
@@ -85,13 +95,13 @@ def fault_in(case):
     return None
 
 
-def play_seed(seed):
-    case = generate(seed)
+def play_seed(seed, kind):
+    case = GENERATORS[kind](seed)
     try:
         play(case)
     except Exception as error:
         fault = fault_in(case)
         small = shrink(case, lambda each: fault_in(each) == fault) if fault else case
-        error.add_note(f"replay: python -m tests.model --seed {seed} --cases 1")
+        error.add_note(f"replay: python -m tests.model --kind {kind} --seed {seed} --cases 1")
         error.add_note(f"the case: {case}\nshrunk: {small}")
         raise

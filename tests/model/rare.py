@@ -5,6 +5,7 @@ as long as `counting` still sees the transition.
 """
 
 from .cases import Case, Script
+from .changes.cases import Call, Part, Program
 
 RARE = [
     # STALE_STARTING/DONE_FOR_GOOD, STALE_STARTING/ENDED, DOWN/CALL_OFF, and commoner ones
@@ -166,4 +167,8 @@ RARE = [
     ),
     # PENDING/CALL_OFF
     Case((Script("s0"),), triggers=((5, "signal"),)),
+    # FAILED/REVIVE
+    Program((Part("s0", critical=False, fault="start"),), calls=(Call("restart", "s0", time=1),)),
+    # STOPPING/RECALL
+    Program((Part("s0", restart_limit=1, during_shutdown=True, fault="stop"),)),
 ]

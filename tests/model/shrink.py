@@ -1,8 +1,8 @@
 """Making a case smaller, for as long as it still shows what it showed."""
 
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields, is_dataclass, replace
 
-from .cases import tidy
+from .cases import Case, Script, tidy
 
 
 def shrink(case, still_shows):
@@ -13,6 +13,9 @@ def shrink(case, still_shows):
 
 
 def simpler_cases(case):
+    if not isinstance(case, Case):
+        yield from simpler_throughout(case)
+        return
     for scripts in simpler_graphs(case.scripts):
         yield replace(case, scripts=scripts)
     yield from simpler_fields(case)
@@ -35,9 +38,19 @@ def simpler_fields(thing):
         if field.default is MISSING or value == field.default:
             continue
         yield replace(thing, **{field.name: field.default})
-        if isinstance(value, tuple) and field.name != "inner":
+        if isinstance(value, tuple) and not (field.name == "inner" and isinstance(thing, Script)):
             for index in range(len(value)):
                 yield replace(thing, **{field.name: value[:index] + value[index + 1 :]})
+
+
+def simpler_throughout(thing):
+    """Simplify it at any depth. This suits a program, whose items do not refer to positions."""
+    yield from simpler_fields(thing)
+    for field in fields(thing):
+        items = getattr(thing, field.name)
+        for index, item in enumerate(items if isinstance(items, tuple) else ()):
+            for simpler in simpler_throughout(item) if is_dataclass(item) else ():
+                yield replace(thing, **{field.name: (*items[:index], simpler, *items[index + 1 :])})
 
 
 def without_script(scripts, gone):

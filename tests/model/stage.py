@@ -161,16 +161,18 @@ class World:
         stage.worlds.append(self)
 
     def look(self):
-        now = self.stage.now()
-        if not self.triggered and self.app.token.cancelled:
-            self.triggered, self.first_deadline = now, self.app.token.deadline
-        if not self.stopped and self.app.state is tl.State.STOPPED:
-            self.stopped = now
-        unseen = self.failures.statistics().current_buffer_used - len(self.failure_times)
-        self.failure_times += [now.time] * unseen
+        # This runs after every step, so it reads the clock only when there is news.
+        now = self.stage.now
+        if not self.stopped:
+            if not self.triggered and self.app.token.cancelled:
+                self.triggered, self.first_deadline = now(), self.app.token.deadline
+            if self.app.state is tl.State.STOPPED:
+                self.stopped = now()
+            if unseen := self.failures.statistics().current_buffer_used - len(self.failure_times):
+                self.failure_times += [now().time] * unseen
         for runs in self.runs.values():
             if runs and runs[-1].token and not runs[-1].asked and runs[-1].token.cancelled:
-                runs[-1].asked = now
+                runs[-1].asked = now()
 
     @contextmanager
     def record(self, book, **facts):

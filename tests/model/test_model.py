@@ -4,21 +4,24 @@ from dataclasses import replace
 import pytest
 
 from .cases import Case, Script, generate
-from .play import FAST_PATH, TRANSITIONS, counting, play, play_seed, summary
+from .changes.cases import Call, Program
+from .changes.found import FOUND
+from .play import FAST_PATH, GENERATORS, TRANSITIONS, counting, play, play_seed, summary
 from .rare import RARE
 from .shrink import shrink
 from .stage import Stage
 
-CASES = int(os.environ.get("MODEL_CASES", 2000))
+CASES = int(os.environ.get("MODEL_CASES", 900))
 SEED = int(os.environ.get("MODEL_SEED", 0))
 
 
 @pytest.mark.timeout(60 + CASES / 10)
-def test_random_programs_keep_every_guarantee():
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_random_programs_keep_every_guarantee(kind):
     with counting() as reached:
         for seed in range(SEED, SEED + CASES):
-            play_seed(seed)
-    print(f"{CASES:,} random cases: {summary(reached)}")
+            play_seed(seed, kind)
+    print(f"{CASES:,} {kind} cases: {summary(reached)}")
 
 
 def test_the_fixed_cases_reach_every_transition():
@@ -27,6 +30,11 @@ def test_the_fixed_cases_reach_every_transition():
             play(case)
     print(summary(reached))
     assert len(TRANSITIONS & set(reached)) == len(TRANSITIONS), summary(reached)
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_what_once_broke_a_rule_keeps_them_all(name):
+    play(FOUND[name])
 
 
 @pytest.mark.parametrize("hang_time", [0, 50])
@@ -50,3 +58,11 @@ def test_shrinking_keeps_only_what_matters():
 
     case = next(filter(has_a_job, map(generate, range(100))))
     assert shrink(replace(case, seed=1), has_a_job) == Case((Script("s0", "job"),))
+
+
+def test_shrinking_a_changing_program_keeps_only_what_matters():
+    def reloads(case):
+        return any(call.verb == "reload" for call in case.calls)
+
+    case = next(filter(reloads, map(GENERATORS["changing"], range(100))))
+    assert shrink(case, reloads) == Program((), calls=(Call("reload"),))

@@ -1,0 +1,1 @@
+"""Random programs that change while they run."""

@@ -1,0 +1,42 @@
+"""Programs that once broke a rule, kept because random ones come upon them only now and then."""
+
+from .cases import Call, Part, Program
+
+GROUP = Part("g", "group")
+PROVIDER = Part("s0", reloadable=True)
+
+
+def sync(time, *members):
+    return Call("sync", members=members, time=time)
+
+
+FOUND = {
+    "a shutdown after the switch": Program(
+        (Part("s0", reloadable=True, stop_time=0.5, callback="quick"),),
+        calls=(Call("reload", time=2), Call("reload")),
+        stop_after=12,
+    ),
+    "a reload while an old run hangs": Program(
+        (Part("s0", reloadable=True, stop_time=50, hang_time=50),),
+        calls=(Call("reload", time=1), Call("reload", time=2)),
+    ),
+    "a member whose provider gave up": Program(
+        (Part("s0", critical=False, fault="crash"), GROUP),
+        calls=(sync(1, Part("a", needs=("s0",), restart_limit=2)),),
+    ),
+    "a removal during a replacement": Program(
+        (GROUP,),
+        calls=(sync(0.5, Part("a", stop_time=3)), sync(2, Part("a")), Call("remove", "a", time=3)),
+    ),
+    "a reload from an old run": Program(
+        (PROVIDER,), calls=(Call("reload", time=1), Call("reload", caller="s0", where="stopping"))
+    ),
+    "a reload while a holder leaves": Program(
+        (PROVIDER, GROUP),
+        calls=(sync(1, Part("a", "job", needs=("s0",), callback="slow")), Call("reload", time=2)),
+    ),
+    "a replacement while an old run waits": Program(
+        (GROUP, Part("s0", reloadable=True, stop_time=3)),
+        calls=(sync(0.5, Part("a", reloadable=True)), Call("reload", time=1), sync(2, Part("a"))),
+    ),
+}
