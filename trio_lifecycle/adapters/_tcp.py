@@ -10,7 +10,7 @@ from .. import Service, StopToken
 from .._base import _arguments
 from .._data._service import Options
 from ._common import check_port, named
-from ._listen import Claim, Listeners, Server, resolve_all
+from ._listen import Claim, Server, resolve_all
 
 
 def tcp_server(
@@ -31,9 +31,6 @@ def tcp_server(
     named(options, "tcp_server")
     Server.prepare()
 
-    async def listen() -> Listeners:
-        return await Listeners.open(await resolve_all(host, port))
-
     async def run(
         *,
         task_status: trio.TaskStatus[list[trio.SocketListener]],
@@ -44,8 +41,8 @@ def tcp_server(
             needs["stop_token"] = stop_token
         handle = partial(handler, **needs)
         server = Server(stop_token)
-        claim = await Claim.make(server.inside, (host, port), listen)
-        sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in claim.listeners.leases]
+        claim = await Claim.make(server.inside, partial(resolve_all, host, port))
+        sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in claim.addresses]
         task_status.started([trio.SocketListener(sock) for sock in sockets])
         try:
             await server.serve(claim, lambda _, sock: _Connection(server, sock, handle))

@@ -493,10 +493,13 @@ def advertise_quic(config: Config, sockets: list[socket.socket]) -> None:
     config._set_quic_addresses(sockets)
 
 
-def sockets_of_subclass(config: Config) -> list[list[socket.socket]] | None:
-    """Return the TLS, plain and QUIC sockets of a config that has its own way to make them."""
-    if getattr(config.create_sockets, "__func__", None) is Config.create_sockets:
-        return None
+def makes_sockets(config: Config) -> bool:
+    """Tell whether a config has its own way to make its sockets."""
+    return getattr(config.create_sockets, "__func__", None) is not Config.create_sockets
+
+
+def sockets_of_subclass(config: Config) -> list[list[socket.socket]]:
+    """Return the TLS, plain and QUIC sockets that such a config makes."""
     made = config.create_sockets()
     for sock in *made.secure_sockets, *made.insecure_sockets:
         sock.listen(config.backlog)

@@ -3,13 +3,12 @@
 import copy
 import os
 import socket
-from functools import partial
 
 import trio
 from hypercorn import Config
 
 from .._common import AsgiApp
-from .._listen import Claim, Connection, Lease, Server
+from .._listen import Address, Connection, Lease, Server
 from . import _hypercorn, _settings
 from ._connection import HttpConnection
 from ._lifespan import Lifespan
@@ -34,21 +33,24 @@ async def run_site(
     if server.inside.kept is None and not server.inside.is_on_trial:
         _settings.warn_of_ignored(config, server.inside.name)
     tls = _settings.load_certificate(config)
-    wanted = config.ssl_enabled, *map(tuple, (config.bind, config.insecure_bind, config.quic_bind))
-    claim = await Claim.make(server.inside, wanted, partial(_settings.listen, config))
-    listeners = claim.listeners
-    datagrams = [lease for lease in listeners.leases if lease.address.datagram]
+    claim = await _settings.claim_sockets(config, server.inside)
+    addresses = claim.addresses
+    datagrams = [lease for lease in addresses if lease.address.datagram]
     _hypercorn.advertise_quic(config, [lease.socket for lease in datagrams])
     quic = {lease: QuicSocket(site, lease) for lease in datagrams}
 
     def connect(lease: Lease, sock: trio.socket.SocketType) -> Connection:
-        return quic.get(lease) or HttpConnection(site, sock, tls if lease.address.tls else None)
+        return quic.get(lease) or HttpConnection(site, sock, tls if addresses[lease].tls else None)
 
     async def serve() -> None:
-        for lease in listeners.leases:
+        for lease in addresses:
             kind = " (QUIC)" if lease in quic else ""
-            await config.log.info("Running on %s%s (CTRL + C to quit)", _url(lease), kind)
-        task_status.started([_url(lease) for lease in listeners.leases if lease not in quic])
+            await config.log.info(
+                "Running on %s%s (CTRL + C to quit)", _url(lease, addresses[lease]), kind
+            )
+        task_status.started(
+            [_url(lease, addresses[lease]) for lease in addresses if lease not in quic]
+        )
         try:
             await server.serve(claim, connect, time_to_keep=_time_for_lifespan)
         finally:
@@ -62,7 +64,7 @@ def _time_for_lifespan(seconds_left: float) -> float:
     return min(seconds_left * _LIFESPAN_SHARE, _LIFESPAN_AT_MOST)
 
 
-def _url(lease: Lease) -> str:
+def _url(lease: Lease, address: Address) -> str:
     name = lease.socket.getsockname()
     if lease.socket.family == socket.AF_INET:
         where = f"{name[0]}:{name[1]}"
@@ -70,4 +72,4 @@ def _url(lease: Lease) -> str:
         where = f"[{name[0]}]:{name[1]}"
     else:
         where = f"unix:{os.fsdecode(name)}"
-    return f"{'https' if lease.address.tls else 'http'}://{where}"
+    return f"{'https' if address.tls else 'http'}://{where}"

@@ -8,7 +8,8 @@ from dataclasses import replace
 from hypercorn import Config
 
 from ..._base._log import log
-from .._listen import Address, Lease, Listeners, parse_bind
+from ..._core._inside import Inside
+from .._listen import Address, Claim, Lease, parse_bind
 from . import _hypercorn
 
 _NO_EFFECT = {
@@ -79,7 +80,7 @@ def load_certificate(config: Config) -> ssl.SSLContext | None:
         raise ssl.SSLError(error.errno, f"cannot set up TLS with {named}: {error}") from error
 
 
-async def listen(config: Config) -> Listeners:
+async def claim_sockets(config: Config, inside: Inside) -> Claim:
     plain = Address(
         "",
         backlog=config.backlog,
@@ -89,15 +90,21 @@ async def listen(config: Config) -> Listeners:
         group=config.group,
     )
     kinds = replace(plain, tls=True), plain, replace(plain, tls=True, datagram=True)
-    if (made := _hypercorn.sockets_of_subclass(config)) is not None:
-        pairs = zip(kinds, made, strict=True)
-        return Listeners([Lease(kind, sock) for kind, sockets in pairs for sock in sockets])
-    binds = [[], config.bind, []]
-    if config.ssl_enabled:
-        binds = [config.bind, config.insecure_bind, config.quic_bind]
-    addresses = [
-        await parse_bind(replace(kind, label=str(label)))
-        for kind, labels in zip(kinds, binds, strict=True)
-        for label in labels
-    ]
-    return await Listeners.open(addresses)
+
+    def ready_made() -> list[Lease]:
+        pairs = zip(kinds, _hypercorn.sockets_of_subclass(config), strict=True)
+        return [Lease(kind, sock) for kind, sockets in pairs for sock in sockets]
+
+    async def wanted() -> list[Address]:
+        binds = [[], config.bind, []]
+        if config.ssl_enabled:
+            binds = [config.bind, config.insecure_bind, config.quic_bind]
+        return [
+            await parse_bind(replace(kind, label=str(label)))
+            for kind, labels in zip(kinds, binds, strict=True)
+            for label in labels
+        ]
+
+    return await Claim.make(
+        inside, wanted, ready_made if _hypercorn.makes_sockets(config) else None
+    )

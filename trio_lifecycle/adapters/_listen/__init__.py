@@ -5,7 +5,7 @@ the next. `_server` accepts, and runs, contains and drains each connection.
 """
 
 from ._address import Address, parse_bind, resolve_all
-from ._listeners import Claim, Listeners
+from ._listeners import Claim
 from ._server import Connection, Server
 from ._sources import Lease
 
@@ -14,7 +14,6 @@ __all__ = [
     "Claim",
     "Connection",
     "Lease",
-    "Listeners",
     "Server",
     "parse_bind",
     "resolve_all",

@@ -1,7 +1,8 @@
 """A server's listening sockets, which outlive its runs so that clients wait and are not refused."""
 
 import socket
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 
 import trio
 
@@ -10,10 +11,11 @@ from ._address import Address
 from ._sources import Lease, obtain
 
 
-class Listeners:
-    """The sockets of one service. They are closed when the last `Claim` on them is."""
+class Listener:
+    """The sockets for one address. They are closed when the last `Claim` on them is."""
 
-    def __init__(self, leases: list[Lease]) -> None:
+    def __init__(self, key: Hashable, leases: list[Lease]) -> None:
+        self.key = key
         self.leases = leases
         self.claims: list[Claim] = []
         #: Only one run may wait for clients at a time. The next one cancels its scope.
@@ -25,76 +27,107 @@ class Listeners:
         """Whether none has broken, or been closed by the program."""
         return all(lease.socket.fileno() != -1 for lease in self.leases)
 
-    @classmethod
-    async def open(cls, addresses: Iterable[Address]) -> "Listeners":
-        listeners = cls([])
-        try:
-            for address in addresses:
-                listeners.leases += await obtain(address, listeners.leases)
-        except BaseException:
-            listeners.close()
-            raise
-        return listeners
-
-    def close(self) -> str | None:
-        """Close them all. Tell if that hung up on clients who were waiting."""
+    def close(self) -> int:
+        """Close them all, and return how many waiting clients that has hung up on."""
         dropped = 0
         for lease in self.leases:
-            if lease.socket.fileno() != -1 and lease.inherited_from is None:
-                dropped += 0 if lease.address.datagram else _empty_backlog(lease)
+            if lease.socket.fileno() != -1 and lease.is_ours_alone and not lease.address.datagram:
+                dropped += _empty_backlog(lease)
             lease.close()
-        return f"clients left waiting to be accepted: {dropped}" if dropped else None
+        return dropped
 
 
 class Claim:
-    """One runner's share in some listeners. In a reload, the old and the new each have one."""
+    """One runner's share in the listeners for its addresses.
 
-    def __init__(self, inside: Inside, key: Hashable, listeners: Listeners) -> None:
+    In a reload the old runner and the new each have one, and share what they have in common.
+    """
+
+    def __init__(self, inside: Inside) -> None:
         self.inside = inside
-        self.listeners = listeners
-        self._key = key
+        self.listeners: list[Listener] = []
+        #: Each socket, with the address that this runner knows it by.
+        self.addresses: dict[Lease, Address] = {}
         self._is_left_over = False
-        listeners.claims.append(self)
-        inside.shared[key] = listeners
-        inside.kept = self
 
     @classmethod
     async def make(
-        cls, inside: Inside, wanted: Hashable, open: Callable[[], Awaitable[Listeners]]
+        cls,
+        inside: Inside,
+        wanted: Callable[[], Awaitable[Sequence[Address]]],
+        ready_made: Callable[[], list[Lease]] | None = None,
     ) -> "Claim":
-        """Take the sockets that another run of this service has for `wanted`, or `open` them."""
+        """Return what an earlier run has kept, or else claim the `wanted` addresses.
+
+        A program that has its own way to make the sockets gives that as `ready_made`.
+        """
         if isinstance(kept := inside.kept, cls):
-            if kept.listeners.is_whole:
+            if all(listener.is_whole for listener in kept.listeners):
                 return kept
             kept._give_up()
-        key = inside.name, wanted
-        found: Listeners | None = inside.shared.get(key)
-        # Two servers in two subtrees may have the same name and both ask for port 0.
-        is_free = found is not None and all(claim._is_left_over for claim in found.claims)
-        if found is not None and found.is_whole and (inside.is_on_trial or is_free):
-            return cls(inside, key, found)
-        return cls(inside, key, await open())
+        claim = cls(inside)
+        try:
+            if ready_made is not None:
+                listener = claim._find("ready made") or claim._offer("ready made", ready_made())
+                claim._join(listener, None)
+            else:
+                await claim._obtain(await wanted())
+        except BaseException:
+            claim._give_up()
+            raise
+        inside.kept = claim
+        return claim
 
-    @property
-    def is_last(self) -> bool:
-        """Whether no other run will take the clients in the backlog."""
-        others = (claim for claim in self.listeners.claims if claim is not self)
-        has_heir = any(claim.inside.is_in_service and not claim._is_left_over for claim in others)
-        return self.inside.is_last_run and not has_heir
+    async def _obtain(self, addresses: Sequence[Address]) -> None:
+        seen: Counter[Hashable] = Counter()
+        for address in addresses:
+            # Port 0 may be asked for twice, and is then two ports.
+            where = address.host, address.port, address.path, address.fd, address.datagram
+            seen[where] += 1
+            key = *where, seen[where]
+            listener = self._find(key)
+            if listener is None:
+                listener = self._offer(key, await obtain(address, list(self.addresses)))
+            self._join(listener, address)
+
+    def _find(self, key: Hashable) -> Listener | None:
+        """Return the listener that another run of this service has, if we may share it."""
+        found: Listener | None = self.inside.shared.get((self.inside.name, key))
+        if found is None or not found.is_whole:
+            return None
+        # Two servers in two subtrees may have the same name and both ask for port 0.
+        is_free = all(claim._is_left_over for claim in found.claims)
+        return found if is_free or self.inside.is_on_trial else None
+
+    def _offer(self, key: Hashable, leases: list[Lease]) -> Listener:
+        listener = Listener((self.inside.name, key), leases)
+        self.inside.shared[listener.key] = listener
+        return listener
+
+    def _join(self, listener: Listener, address: Address | None) -> None:
+        listener.claims.append(self)
+        self.listeners.append(listener)
+        self.addresses |= {lease: address or lease.address for lease in listener.leases}
+
+    def has_heir(self, listener: Listener) -> bool:
+        """Tell whether another run is in service on this listener, and will take its backlog."""
+        others = (claim for claim in listener.claims if claim is not self)
+        return any(claim.inside.is_in_service and not claim._is_left_over for claim in others)
 
     def close(self) -> str | None:
         self._is_left_over = True
         return None if self.inside.leave_with_host(self) else self._give_up()
 
     def _give_up(self) -> str | None:
-        if self not in self.listeners.claims:
-            return None
-        self.listeners.claims.remove(self)
-        if self.listeners.claims:
-            return None
-        if self.inside.shared.get(self._key) is self.listeners:
-            del self.inside.shared[self._key]
-        return self.listeners.close()
+        dropped = 0
+        for listener in self.listeners:
+            if self in listener.claims:
+                listener.claims.remove(self)
+            if not listener.claims:
+                if self.inside.shared.get(listener.key) is listener:
+                    del self.inside.shared[listener.key]
+                dropped += listener.close()
+        return f"clients left waiting to be accepted: {dropped}" if dropped else None
 
 
 def _empty_backlog(lease: Lease) -> int:

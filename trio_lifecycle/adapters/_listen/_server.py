@@ -16,7 +16,7 @@ from ..._core._inside import Inside
 from ._activation import activated
 from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts
-from ._listeners import Claim, Listeners
+from ._listeners import Claim, Listener
 from ._sources import Lease
 
 # How long a silent client gets to speak, once the server is draining.
@@ -94,7 +94,7 @@ class Server:
 
         `time_to_keep` says how much of the turn the caller needs for itself afterwards.
         """
-        self._connect, listeners = connect, claim.listeners
+        self._connect = connect
         with self.token.scope():
             await self.inside.until_trial_is_over()
         if self.inside.is_on_trial:
@@ -102,16 +102,15 @@ class Server:
         everyone = _SERVERS.get(set())
         _SERVERS.set(everyone)
         everyone.add(self)
-        streams = [lease for lease in listeners.leases if not lease.address.datagram]
         try:
             async with trio.open_nursery() as self._nursery:
                 try:
-                    for lease in listeners.leases:
+                    for lease in claim.addresses:
                         if lease.address.datagram:
                             self._admit(lease, lease.socket)
-                    await self._accept_until_turn(listeners, streams)
+                    await self._accept_until_turn(claim)
                     self._begin_draining(time_to_keep)
-                    await self._see_clients_off(claim, streams)
+                    await self._see_clients_off(claim)
                 finally:
                     for connection in self._connections:
                         connection.hang_up()
@@ -119,15 +118,19 @@ class Server:
             everyone.remove(self)
             self.complaints.flush()
 
-    async def _accept_until_turn(self, listeners: Listeners, leases: list[Lease]) -> None:
-        listeners.acceptor.cancel()  # a run that we replace may have to wait for its turn
+    async def _accept_until_turn(self, claim: Claim) -> None:
         with self.token.scope(), self._retiring:
-            with trio.CancelScope() as listeners.acceptor:
-                async with listeners.accepting, trio.open_nursery() as loops:
-                    for lease in leases:
-                        loops.start_soon(self._keep_accepting, lease)
-                    await trio.sleep_forever()
-            await trio.sleep_forever()
+            async with trio.open_nursery() as nursery:
+                for listener in claim.listeners:
+                    nursery.start_soon(self._accept_until_relieved, listener)
+                await trio.sleep_forever()
+
+    async def _accept_until_relieved(self, listener: Listener) -> None:
+        listener.acceptor.cancel()  # the run that we replace may have to wait for its turn
+        with trio.CancelScope() as listener.acceptor:
+            async with listener.accepting, trio.open_nursery() as loops:
+                for lease in _streams(listener):
+                    loops.start_soon(self._keep_accepting, lease)
 
     async def _keep_accepting(self, lease: Lease) -> None:
         while True:
@@ -155,12 +158,13 @@ class Server:
             for connection in connections[start : start + _DRAINS_AT_ONCE]:
                 connection.drain()
 
-    async def _see_clients_off(self, claim: Claim, leases: list[Lease]) -> None:
+    async def _see_clients_off(self, claim: Claim) -> None:
         # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
-        if not (claim.is_last or self._retires):
+        if not (self.inside.is_last_run or self._retires):
             await self._wait_for_connections()
-        if claim.is_last or self._retires:
-            for lease in [lease for lease in leases if lease.socket.fileno() != -1]:
+        if self.inside.is_last_run or self._retires:
+            ours = [listener for listener in claim.listeners if not claim.has_heir(listener)]
+            for lease in [lease for listener in ours for lease in _streams(listener)]:
                 # Closing a listener resets the clients in its backlog, who think they are in.
                 # The bound keeps clients that go on coming from holding it open.
                 for _ in range(2 * lease.address.backlog + 1):
@@ -231,3 +235,8 @@ class Server:
                 # With no client left to wait for, the reserve would keep us shut for good.
                 self._crowded = False
                 self._all_gone.unpark_all()
+
+
+def _streams(listener: Listener) -> list[Lease]:
+    leases = (lease for lease in listener.leases if lease.socket.fileno() != -1)
+    return [lease for lease in leases if not lease.address.datagram]

@@ -33,6 +33,11 @@ class Lease:
         self.reading = trio.Lock()
         _forks.keep_from_children(self.socket)
 
+    @property
+    def is_ours_alone(self) -> bool:
+        """Whether closing it ends its backlog."""
+        return self.inherited_from is None
+
     def close(self) -> None:
         _forks.release(self.socket)
         give_back, self.give_back = self.give_back, None
