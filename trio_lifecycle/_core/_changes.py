@@ -5,7 +5,7 @@ runner or the other change that it waits for, in a loop that tests its condition
 no task, cancelling its caller cannot reach it, and all that it does between two waits is one step.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -62,7 +62,7 @@ class Change(Generic[T]):
     """One change, from when it is asked for until it has a result or an error."""
 
     __slots__ = (
-        "_steps", "awaited", "changes", "error", "hurry", "is_done", "result", "runtimes",
+        "_steps", "awaited", "changes", "error", "is_done", "result", "runtimes",
         "watchers", "what",
     )  # fmt: skip
 
@@ -77,15 +77,11 @@ class Change(Generic[T]):
         self.error: BaseException | None = None
         #: Those of the subtrees that it reaches into.
         self.runtimes: Iterable[Runtime] = ()
-        #: Asks it to stop waiting for an earlier change, and tells whether it can.
-        self.hurry: Callable[[], bool] | None = None
 
     def advance(self) -> None:
         if self.is_done:
             return
-        if self.awaited is not None:
-            _unwatch(self.awaited, self)
-        changes = self.changes
+        before, changes = self.awaited, self.changes
         try:
             self.awaited = next(self._steps)
             if changes.countdown.is_ending:
@@ -96,8 +92,11 @@ class Change(Generic[T]):
         except BaseException as error:
             self.error = error
             self._end()
-        else:
-            _watch(self.awaited, self)
+        if self.awaited is not before:
+            if before is not None:
+                _unwatch(before, self)
+            if self.awaited is not None:
+                _watch(self.awaited, self)
         if self.watchers:
             changes.runtime.agenda += self.watchers
         if self.runtimes:  # it may have been woken by the agenda of any of them
@@ -108,7 +107,7 @@ class Change(Generic[T]):
         self.changes.runtime.settle(self)
 
     def _end(self) -> None:
-        self.is_done, self.awaited, self.hurry = True, None, None
+        self.is_done, self.awaited = True, None
         del self.changes.pending[self]
 
     async def outcome(self) -> T | None:
@@ -139,18 +138,19 @@ class _Caller:
         for each in watched:
             _watch(each, self)
         try:
-            self._change.changes.runtime.settle(self)
+            self.advance()
             await self._released.wait()
         finally:
             for each in watched:
                 _unwatch(each, self)
 
     def advance(self) -> None:
-        change = self._change
-        if change.is_done or (self._is_in_the_way() and not (change.hurry and change.hurry())):
+        if self._change.is_done or self._is_in_the_way():
             self._released.set()
 
     def _is_in_the_way(self) -> bool:
+        if not (self._inside or self._change.changes.lived or self._change.runtimes):
+            return False
         target: Runner | Change[Any] | None = self._change
         while isinstance(target, Change):
             target = target.awaited

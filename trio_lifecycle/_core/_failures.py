@@ -14,7 +14,7 @@ def fail(runner: Runner, error: BaseException, stopper: Stopper, *, unhealthy: b
     if runner.run.error is None:
         runner.run.error = error
     if backoff is None:
-        _give_up(runner, error, stopper)
+        give_up(runner, error, stopper)
     else:
         runner.cue(Cue.RECALL)
         runner.runtime.record.retried(runner.place, error, backoff)
@@ -37,7 +37,7 @@ def _decide_restart(runner: Runner, error: BaseException, *, unhealthy: bool) ->
     return streak.grant_restart(runner.runtime.now())
 
 
-def _give_up(runner: Runner, error: BaseException, stopper: Stopper) -> None:
+def give_up(runner: Runner, error: BaseException, stopper: Stopper) -> None:
     record = runner.runtime.record
     leaving = first_exit(error)
     if runner.aside is not None and not runner.is_current:
@@ -68,7 +68,7 @@ def _take_down_holders(failed: Runner, stopper: Stopper) -> None:
             if _falls_too(holder):
                 error = provider_gave_up(holder.name, provider)
                 error.__cause__ = failed.place.last_error
-                _give_up(holder, error, stopper)
+                give_up(holder, error, stopper)
                 if failed.countdown.is_ending:
                     return
                 holder.open_gate()

@@ -104,6 +104,10 @@ class Removal:
             if runner.is_current:
                 runner.aside = self.tally
         stop_for_good(self._runners, _REMOVED)
+        # One that never got its place was waiting for a namesake, which is what must be gone.
+        if member.place is None and (namesake := supervisor.roster.named(self._name)) is not None:
+            self._runners = [namesake.runner]
+            self.tally = namesake.runner.aside or self.tally
         self.change: Change[Report] = supervisor.changes.begin(
             f"remove {self._name!r}", self._wait()
         )

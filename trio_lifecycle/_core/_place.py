@@ -32,8 +32,8 @@ class Place(Entry, Generic[R]):
     """A service's name, history and restart policy, and the runner that has its current value."""
 
     __slots__ = (
-        "change", "gates", "group", "is_down", "is_live", "leftovers", "on_finished", "others", "runner",
-        "streak", "watchers",
+        "change", "gates", "group", "is_down", "is_live", "leftovers", "on_finished", "others",
+        "runner", "streak", "watchers",
     )  # fmt: skip
 
     def __init__(self, name: str, runner: R, times: Times, policy: Restart | None) -> None:

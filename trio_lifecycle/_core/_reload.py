@@ -12,7 +12,7 @@ from .._rules._machine import Phase
 from .._runtime._runtime import Runtime
 from ._changes import Change, Steps
 from ._place import Place
-from ._restart import beside, restart, until_ready
+from ._restart import restart, until_ready
 from ._runner import Runner
 from ._supervisor import Supervisor
 from ._trial import Trial
@@ -42,23 +42,14 @@ class _Reload:
         self._timeout = timeout
         self._earlier = earlier
         self._deadline = inf
-        self.has_begun = self.has_switched = self._is_hurried = False
+        self.has_begun = self._has_switched = False
         self._subtrees: dict[Runtime, None] = {}
         self._passed_over: list[Place[Runner]] = []
         self.change = supervisor.changes.begin("reload", self._steps())
-        self.change.hurry = self._hurry
         self.change.runtimes = self._subtrees
 
-    def _hurry(self) -> bool:
-        """An old run is waiting for our caller, so we must begin without waiting for that run."""
-        if self._earlier is None or not self._earlier.has_switched:
-            return False
-        self._is_hurried = True
-        self._runtime.agenda.append(self.change)
-        return True
-
     def _steps(self) -> Steps[None]:
-        while self._earlier and not (self._earlier.change.is_done or self._is_hurried):
+        while self._earlier and not self._earlier.change.is_done:
             yield self._earlier.change
         self.has_begun, self._earlier = True, None
         self._supervisor.changes.check_allowed("reload")
@@ -67,20 +58,22 @@ class _Reload:
         self._runtime.alarms.set(self.change, self._deadline)
         record.log_lifecycle(logging.INFO, "reloading", "is reloading")
         self._tell(True, None)
+        failure = None
         try:
             yield from self._reload()
         except Exception as error:
-            outcome = "was cut short" if self.has_switched else "failed, and changed nothing"
-            text = f"had a reload that {outcome}: {one_line(describe(error))}"
-            record.log_lifecycle(logging.ERROR, "reload_failed", text)
-            self._tell(False, error)
+            # A shutdown may keep us from seeing the end, but the new runs have taken over.
+            failure = None if self._has_switched else error
             raise
-        else:
-            took = self._runtime.now() - began
-            record.log_lifecycle(logging.INFO, "reloaded", f"has reloaded, in {took:.3g}s")
-            self._tell(False, None)
         finally:
             self._runtime.alarms.clear(self.change)
+            if failure is None:
+                took = self._runtime.now() - began
+                record.log_lifecycle(logging.INFO, "reloaded", f"has reloaded, in {took:.3g}s")
+            else:
+                text = f"could not reload, and nothing has changed: {one_line(describe(failure))}"
+                record.log_lifecycle(logging.ERROR, "reload_failed", text)
+            self._tell(False, failure)
 
     def _tell(self, is_beginning: bool, error: BaseException | None) -> None:
         for listener in list(self._runtime.reload_listeners):
@@ -104,7 +97,7 @@ class _Reload:
                 pass  # the first error says more
             raise error from error.__cause__
         trial.switch()
-        self.has_switched = True
+        self._has_switched = True
         again = [self._catch_up(place) for place in self._passed_over]
         yield from trial.until_stopped()
         for awaited in self._until_back(trial.recalled, [*trial.revived, *filter(None, again)]):
@@ -142,14 +135,8 @@ class _Reload:
                     yield from self._try(trial, subtree)
 
     def _until_free(self, place: Place[Runner]) -> Steps[None]:
-        while True:
-            other = beside(place)
-            if place.change is not None and not place.change.is_done:
-                yield place.change
-            elif other is not None and not (self._is_hurried and other.is_leaving):
-                yield other
-            else:
-                return
+        while (place.change is not None and not place.change.is_done) or place.others:
+            yield place.others[0] if place.others else place.change
 
     def _catch_up(self, place: Place[Runner]) -> Change[None] | None:
         """Restart a reloadable service that was not up for the trial, unless it is down anyway."""

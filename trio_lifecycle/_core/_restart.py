@@ -30,13 +30,8 @@ def wait_in_queue(place: Place[Runner], earlier: Change[Any] | None) -> Steps[No
     """Wait for an earlier change to this service, and for any run of it beside the current one."""
     while earlier is not None and not earlier.is_done:
         yield earlier
-    while (other := beside(place)) is not None:
-        yield other
-
-
-def beside(place: Place[Runner]) -> Runner | None:
-    """Return a runner that is on trial, or that has been replaced and has yet to pass its turn."""
-    return next((each for each in place.others if each.waves or not each.is_leaving), None)
+    while place.others:
+        yield place.others[0]
 
 
 def until_ready(place: Place[Runner], what: str, old: Run | None) -> Steps[BaseException | None]:

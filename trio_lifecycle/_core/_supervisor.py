@@ -86,7 +86,8 @@ class Supervisor:
         self.runtime.agenda.append(runner)
         for provider in runner.providers.values():
             if provider.has_given_up:
-                self.fail(runner, _failures.provider_gave_up(runner.name, provider))
+                error = _failures.provider_gave_up(runner.name, provider)
+                _failures.give_up(runner, error, self.stopper)
                 return
 
     def _on_settled(self) -> None:

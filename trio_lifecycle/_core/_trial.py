@@ -88,6 +88,8 @@ class Trial:
             self.recalled += (runner for runner in affected if not runner.is_leaving)
             fresh = {new: None for new in pairs.values() if new.overseer is supervisor}
             self.revived += revive_holders(supervisor.changes, fresh | affected)
+        for old in pairs:  # those that still hold its value were leaving already
+            stopping[_supervisor(old)] |= {holder: None for holder in old.holders if holder.waves}
         self._retire(list(pairs), stopping)
 
     def until_stopped(self) -> Steps[None]:
