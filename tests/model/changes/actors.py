@@ -73,7 +73,7 @@ class Actor:
         lives = [value for name, value in got.items() if name.startswith("live_")]
         holds = [run_of(value) for name, value in got.items() if not name.startswith("live_")]
         fault = part.fault if len(unit.runs) in part.fault_runs else None
-        run = Run(unit, stage.now(), token, holds, stage.on_offer(unit))
+        run = Run(unit, stage.now(), token, holds, stage.on_offer(unit), len(stage.log))
         for book in unit.runs, stage.runs, stage.unasked, *(held.viewers for held in holds):
             book.append(run)
         try:

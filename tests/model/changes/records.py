@@ -54,6 +54,7 @@ class Run:
     token: Any
     holds: list
     beside: "Run | None"  # the run whose value was on offer under its name when it began
+    lines_before: int  # in the log; one step can end a reload and begin the next
     ready: Moment = NEVER
     shown: Moment = NEVER  # when `app.value` first gave it; noted only if it is reloadable
     asked: Moment = NEVER

@@ -67,7 +67,8 @@ class Judge:
 
     def verdict(self, run):
         """Return the line that ended the reload in which this run began."""
-        return next((line for line in self.reload_lines if line.moment > run.began), None)
+        later = self.stage.log[run.lines_before :]
+        return next((line for line in later if line.event.startswith("reload")), None)
 
     def is_rejected(self, run):
         verdict = run.is_on_trial and self.verdict(run)
@@ -142,7 +143,8 @@ class Judge:
         by_name = defaultdict(list)
         for run in self.stage.runs:
             earlier = by_name[run.unit.world, run.unit.path]
-            others = [other for other in earlier if other.closed > run.began]
+            # The callback of a run that crashed may be put off until a later run's turn.
+            others = [r for r in earlier if (r.ended if r.failed < NEVER else r.closed) > run.began]
             assert len(others) <= 1, "at most two runs at once"
             for other in others:
                 both = run.unit.part.reloadable and other.unit.part.reloadable
@@ -188,8 +190,8 @@ class Judge:
                 continue
             assert run.unit.part.reloadable
             if run.shown is not NEVER:
-                began = [line for line in self.reload_lines if line.moment <= run.began]
-                switches[len(began)].add(run.shown.step)
+                events = [line.event for line in self.stage.log[: run.lines_before]]
+                switches[events.count("reloading")].add(run.shown.step)
             if self.is_rejected(run):
                 assert run.shown is NEVER, "a value from a failed reload was on offer"
                 for viewer in run.viewers:
