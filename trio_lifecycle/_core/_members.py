@@ -52,7 +52,7 @@ class Member:
         found = [] if self.place is None else [self.place.runner, *self.place.others]
         for runner in found:
             found += runner.holders
-        return [runner for runner in dict.fromkeys(found) if not runner.is_leaving]
+        return [runner for runner in dict.fromkeys(found) if runner.waves or not runner.is_leaving]
 
 
 def join(

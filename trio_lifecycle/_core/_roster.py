@@ -185,8 +185,7 @@ class Roster:
         place = runner.place
         if place.group is not None:
             place.group.runner.remove_holder(runner)
-        if place.runner is runner:
+        place.others = tuple(each for each in place.others if each is not runner)
+        if place.runner not in self.runners and not place.others:  # the name is free again
             runner.runtime.record.forget(place)
             self.rename(place, ())
-        else:
-            place.others = tuple(each for each in place.others if each is not runner)

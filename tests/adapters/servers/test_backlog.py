@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import re
 import socket
 import struct
 from contextlib import ExitStack, contextmanager, suppress
@@ -131,7 +132,8 @@ async def test_requests_that_there_was_no_time_to_read_are_counted(caplog):
                 client.sendall(REQUEST)
         all_answered = all(map(was_answered, clients))
     assert (all_answered, app.report.cut_short) == (False, ("asgi_server",))
-    assert "requests and WebSockets cut off" in losses(caplog)
+    # With so little time, it depends on the schedule whether they get as far as being accepted.
+    assert re.search("WebSockets cut off: [1-9]|waiting to be accepted: [1-9]", losses(caplog))
 
 
 async def test_so_is_one_that_arrives_just_as_the_server_is_cancelled(caplog):
