@@ -29,6 +29,8 @@ def process(
     *,
     kill_after: float = 5.0,
     signal_group: bool = True,
+    orphan_grace: float = 0.0,
+    pass_fds: Sequence[int] = (),
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     stdin: _Redirect = subprocess.DEVNULL,
@@ -41,13 +43,15 @@ def process(
     At its turn the whole group gets SIGTERM, and SIGKILL after ``kill_after`` seconds or just
     before its deadline; needing the kill counts as cut short. An exit that nobody asked for
     fails with :exc:`subprocess.CalledProcessError`, unless it is ``main`` and the status is 0.
-    The group is killed even if this process dies without warning. POSIX only.
+    The group is killed even if this process dies without warning: at once, or with
+    ``orphan_grace``, that many seconds after a SIGTERM to the command's own process.
+    POSIX only.
 
     With ``signal_group=False``, SIGTERM goes to the command's own process alone, so that it can
     stop its workers itself. SIGKILL still goes to the whole group.
 
-    ``cwd``, ``env`` and the three streams are as for :class:`subprocess.Popen`. The options
-    are those of :class:`~trio_lifecycle.Service`.
+    ``pass_fds``, ``cwd``, ``env`` and the three streams are as for :class:`subprocess.Popen`.
+    The options are those of :class:`~trio_lifecycle.Service`.
     """
     if os.name != "posix":
         raise NotImplementedError("process() needs POSIX process groups, which Windows lacks")
@@ -61,6 +65,8 @@ def process(
     arguments = [os.fspath(argument) for argument in command]
     _arguments.seconds("kill_after", kill_after)
     _arguments.instance("signal_group", signal_group, bool)
+    _arguments.seconds("orphan_grace", orphan_grace)
+    pass_fds = _arguments.several("pass_fds", pass_fds, int)
     name = named(options, "process")
 
     async def run(
@@ -68,8 +74,9 @@ def process(
     ) -> None:
         # A child with these variables could tell systemd that we are ready, or stopping.
         ours = {key: value for key, value in os.environ.items() if key not in VARIABLES}
-        popen = {"cwd": cwd, "stdin": stdin, "stdout": stdout, "stderr": stderr}
-        async with open_group(arguments, env=ours if env is None else env, **popen) as group:
+        popen: dict[str, Any] = {"cwd": cwd, "stdin": stdin, "stdout": stdout, "stderr": stderr}
+        popen |= {"env": ours if env is None else env, "pass_fds": pass_fds}
+        async with open_group(arguments, orphan_grace, **popen) as group:
             try:
                 task_status.started(group.leader)
                 with stop_token.scope():

@@ -1,5 +1,6 @@
 """A process group that cannot outlive us."""
 
+import math
 import os
 import signal
 import subprocess
@@ -14,7 +15,16 @@ from .._base._forks import keep_from_children, no_fork, release
 from ._process_table import find_living, lives_in
 
 # A hard exit runs none of our code, but it does close our end of this shell's input.
-_GUARD = 'trap "" HUP INT TERM; read -r group || exit; read -r _; kill -s KILL -- "-$group"'
+# Its argument is the grace, in tenths of a second.
+_GUARD = """
+trap "" HUP INT TERM; read -r group || exit; read -r _
+left=$1
+[ "$left" -gt 0 ] && kill -s TERM "$group" && kill -s CONT "$group"
+while [ "$left" -gt 0 ] && kill -0 "$group" && ! grep -qs ") Z " "/proc/$group/stat"; do
+  sleep 0.1; left=$((left - 1))
+done
+kill -s KILL -- "-$group"
+"""
 
 
 class Group:
@@ -61,7 +71,7 @@ class Group:
 
 
 @asynccontextmanager
-async def open_group(command: list[str], **popen: Any) -> AsyncIterator[Group]:
+async def open_group(command: list[str], grace: float, **popen: Any) -> AsyncIterator[Group]:
     """Start `command` in a session of its own, and on leaving, kill what is left of its group."""
     with no_fork():
         theirs, ours = os.pipe()
@@ -70,8 +80,9 @@ async def open_group(command: list[str], **popen: Any) -> AsyncIterator[Group]:
     with _closing(ours):
         with _closing(theirs):
             guard = await trio.lowlevel.open_process(
-                ["/bin/sh", "-c", _GUARD],
+                ["/bin/sh", "-c", _GUARD, "guard", str(math.ceil(min(grace * 10, 2**31 - 1)))],
                 stdin=theirs,
+                stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
