@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -16,7 +16,7 @@ from .._core._controller import Controller
 from .._core._remote import Remote
 from .._data._check import Check
 from .._data._service import Service
-from . import _culprits, _output
+from . import _culprits, _output, _role
 from ._exit_hook import after_exit_handlers, before_threads_are_joined
 from ._lifecycle import lifecycle
 from ._signals import Signals
@@ -52,11 +52,16 @@ def run(
         overrides=overrides,
     )
     handler.check()
+    main: Callable[[], Awaitable[str | int | None]] = partial(_main, app)
+    if (link := _role.take_link()) is not None:
+        from ._worker import Worker  # only a worker needs this
+
+        main = partial(Worker(app, *link, shutdown_timeout).run, main)
     ownership = _Ownership(app._remote, handler)
     try:
         ownership.take()
         with _output.log_lines():
-            status = trio.run(_main, app)
+            status = trio.run(main)
     finally:
         ownership.hand_back()
     sys.exit(status)

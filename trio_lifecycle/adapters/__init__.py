@@ -2,12 +2,22 @@
 
 from .._base._public import publish as _publish
 from ._asgi import asgi_server
+from ._control import control_socket
 from ._probes import probe_app, probe_server
 from ._process import process
 from ._systemd import systemd
 from ._tcp import tcp_server
 from ._thread import thread
 
-__all__ = ["asgi_server", "probe_app", "probe_server", "process", "systemd", "tcp_server", "thread"]
+__all__ = [
+    "asgi_server",
+    "control_socket",
+    "probe_app",
+    "probe_server",
+    "process",
+    "systemd",
+    "tcp_server",
+    "thread",
+]
 
 _publish(globals(), __all__)

@@ -1,6 +1,7 @@
 """Health over HTTP."""
 
 import json
+from dataclasses import replace
 from typing import Unpack
 
 import trio
@@ -8,6 +9,7 @@ import trio
 from .. import Controller, Service, StopToken, current_controller
 from .._base import _arguments
 from .._data._service import Options
+from .._program import _role
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
 from ._listen import Server
@@ -37,6 +39,9 @@ def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
         if scope["method"] not in ("GET", "HEAD"):
             return 405, {"error": "use GET or HEAD"}
         health = await view()
+        if _role.worker is not None and _role.worker.is_replaced:
+            # Its successors are in service, and the one who asks cannot tell them from it.
+            health = replace(health, healthy=True)
         content = health.to_dict()
         if not details:
             for result in content["results"].values():

@@ -25,6 +25,7 @@ class QuicSocket:
         self._site = site
         self._socket = trio.socket.from_stdlib_socket(lease.socket)
         self._reading = lease.reading
+        self._worker = lease.worker
         self._tasks = Tasks(site)
         name = lease.socket.getsockname()
         self._session = quic_session(self._tasks, name[:2], self._write)
@@ -62,6 +63,8 @@ class QuicSocket:
 
     async def _read(self) -> None:
         while True:
+            if self._worker is not None and not self._session.has_clients:
+                await self._worker.until_may_accept()
             try:
                 await self._session.receive(*await self._socket.recvfrom(_READ_SIZE))
             except trio.ClosedResourceError:

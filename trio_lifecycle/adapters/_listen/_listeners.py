@@ -87,7 +87,8 @@ class Claim:
             key = *where, seen[where]
             listener = self._find(key)
             if listener is None:
-                listener = self._offer(key, await obtain(address, list(self.addresses)))
+                asker = f"{self.inside.name}#{seen[where]}"
+                listener = self._offer(key, await obtain(address, list(self.addresses), asker))
             self._join(listener, address)
 
     def _find(self, key: Hashable) -> Listener | None:

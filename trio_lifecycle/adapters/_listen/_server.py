@@ -24,6 +24,7 @@ _LINGER = 0.5
 _ACCEPTS_AT_ONCE = 16
 _DRAINS_AT_ONCE = 32
 _TIME_FOR_A_BATCH = 0.003
+_PEERS_GET = 0.02
 _RETRY_AFTER = 0.02
 # When descriptors run out, connections that have been idle for this long make room.
 _EVICT_AFTER = 1.0
@@ -134,10 +135,29 @@ class Server:
 
     async def _keep_accepting(self, lease: Lease) -> None:
         while True:
+            worker = lease.worker
+            if worker is not None:
+                await worker.until_may_accept()
             await trio.lowlevel.wait_readable(lease.socket)
+            # The worker that wakes first tends to do so every time, and would take all clients.
+            lets_others_go_first = worker is not None and worker.is_busier_than_peers
+            if lets_others_go_first:
+                await self._let_peers_accept(lease)
             for _ in range(_ACCEPTS_AT_ONCE):
-                if not await self._accept(lease):
+                if (worker is not None and not worker.may_accept) or not await self._accept(lease):
                     break
+                if worker is not None and worker.is_busier_than_peers and not lets_others_go_first:
+                    break
+
+    async def _let_peers_accept(self, lease: Lease) -> None:
+        """Wait for a peer to take the client, but not for long: that peer may be blocked."""
+        sock = trio.socket.from_stdlib_socket(lease.socket)
+        give_up_at = trio.current_time() + _PEERS_GET
+        while lease.worker.is_busier_than_peers and trio.current_time() < give_up_at:
+            await trio.sleep(0.001)
+            if not sock.is_readable():  # they have, so the next client is theirs too
+                await trio.lowlevel.wait_readable(lease.socket)
+                give_up_at = trio.current_time() + _PEERS_GET
 
     def _begin_draining(self, time_to_keep: Callable[[float], float]) -> None:
         now = trio.current_time()
@@ -167,8 +187,10 @@ class Server:
             for lease in [lease for listener in ours for lease in _streams(listener)]:
                 # Closing a listener resets the clients in its backlog, who think they are in.
                 # The bound keeps clients that go on coming from holding it open.
+                # Under a master it is left to the other workers, unless all are stopping.
+                is_ours = lease.worker is None or (lease.worker.is_last and lease.worker.may_accept)
                 for _ in range(2 * lease.address.backlog + 1):
-                    if not await self._accept(lease):
+                    if not (is_ours and await self._accept(lease)):
                         lease.close()
                         break
         await self._wait_for_connections()
@@ -221,9 +243,11 @@ class Server:
         self._connections.add(connection)
         if self.draining.is_set():
             connection.drain()
-        self._nursery.start_soon(self._run, connection, name="connection")
+        if lease.worker is not None:
+            lease.worker.count_connections(+1)
+        self._nursery.start_soon(self._run, connection, lease, name="connection")
 
-    async def _run(self, connection: Connection) -> None:
+    async def _run(self, connection: Connection, lease: Lease) -> None:
         try:
             await connection.run()
         except* Exception as group:
@@ -231,6 +255,8 @@ class Server:
         finally:
             connection.hang_up()
             self._connections.remove(connection)
+            if lease.worker is not None:
+                lease.worker.count_connections(-1)
             if not self._connections:
                 # With no client left to wait for, the reserve would keep us shut for good.
                 self._crowded = False

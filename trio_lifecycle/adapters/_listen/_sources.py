@@ -1,4 +1,4 @@
-"""Where a listening socket comes from: inherited if there is one, and otherwise bound by us."""
+"""Where a listening socket comes from: a master, or inherited, or otherwise bound by us."""
 
 import errno
 import os
@@ -6,12 +6,14 @@ import socket
 import stat
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import trio
 
 from ..._base import _forks
+from ..._program import _role
 from ._activation import activated_for
 from ._address import Address, naming
 
@@ -27,6 +29,8 @@ class Lease:
     socket: socket.socket
     give_back: Callable[[], object] | None = None
     inherited_from: int | None = None
+    #: The `Worker` that has borrowed it from its master, and says when it may accept.
+    worker: Any = None
 
     def __post_init__(self) -> None:
         #: Held by the run that reads a datagram socket, since two cannot.
@@ -36,7 +40,7 @@ class Lease:
     @property
     def is_ours_alone(self) -> bool:
         """Whether closing it ends its backlog."""
-        return self.inherited_from is None
+        return self.inherited_from is None and self.worker is None
 
     def close(self) -> None:
         _forks.release(self.socket)
@@ -49,8 +53,10 @@ class Lease:
             self.socket.close()
 
 
-async def obtain(address: Address, held: list[Lease]) -> list[Lease]:
+async def obtain(address: Address, held: list[Lease], asker: str) -> list[Lease]:
     """Return the sockets for an address, leaving out any that the server has in `held`."""
+    if _role.worker is not None:
+        return await _borrow(_role.worker, address, asker)
     with naming(address.label):
         inherited = activated_for(address) if address.fd is None else [address.fd]
         if inherited:
@@ -62,6 +68,18 @@ async def obtain(address: Address, held: list[Lease]) -> list[Lease]:
             if error.errno == errno.EAFNOSUPPORT and address.v6_only and held:
                 return []
             raise
+
+
+async def _borrow(worker: Any, address: Address, asker: str) -> list[Lease]:
+    # The master may have another working directory.
+    is_file = address.path is not None and not address.path.startswith("\0")
+    path = os.path.abspath(address.path or "") if is_file else address.path
+    answer = await worker.borrow(address=asdict(replace(address, path=path)), asker=asker)
+    give_back = partial(worker.give_back, answer["key"])
+    sockets = [socket.socket(fileno=fd) for fd in answer["fds"]]
+    for sock in sockets:
+        sock.setblocking(False)
+    return [Lease(address, sock, give_back, worker=worker) for sock in sockets]
 
 
 def _inherit(address: Address, fd: int) -> Lease:
@@ -125,15 +143,32 @@ def _bind_path(sock: socket.socket, address: Address, path: str, undo: ExitStack
         sock.bind(path)
         return
     with suppress(FileNotFoundError):
-        if stat.S_ISSOCK(os.stat(path).st_mode):
+        is_socket = stat.S_ISSOCK(os.stat(path).st_mode)
+        if address.is_private:
+            _refuse_to_replace(path, is_socket)
+        if is_socket:
             os.unlink(path)
+    if address.is_private:
+        with suppress(OSError):  # on Linux, this sets the mode with which the file is made
+            os.fchmod(sock.fileno(), 0o600)
     with ExitStack() as restore:
         if address.umask is not None:
             restore.callback(os.umask, os.umask(address.umask))
         sock.bind(path)
     undo.callback(_unlink_if_same, os.path.abspath(path), os.stat(path))
+    if address.is_private:  # elsewhere this is in time too, since it is not listening yet
+        os.chmod(path, 0o600)
     if address.user is not None and address.group is not None:
         os.chown(path, address.user, address.group)
+
+
+def _refuse_to_replace(path: str, is_socket: bool) -> None:
+    if not is_socket:
+        raise OSError(errno.EEXIST, "there is a file there that is not a socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(path) != errno.ECONNREFUSED:
+            raise OSError(errno.EADDRINUSE, "another program is answering on it")
 
 
 def _unlink_if_same(path: str, ours: os.stat_result) -> None:
