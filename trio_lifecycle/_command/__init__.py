@@ -1,0 +1,1 @@
+"""The `trio-lifecycle` command: a client of the control socket, and the master of workers."""

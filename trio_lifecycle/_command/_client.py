@@ -1,0 +1,82 @@
+"""Asking a running program, through its control socket, and printing what it answers."""
+
+import argparse
+import json
+import socket
+import sys
+from typing import Any
+
+from .._base._text import one_line
+from .._base._wire import BadMessage, Message, decode, encode
+from .._observe._status import render
+
+_LONGEST_WAIT = 1e6  # longer timeouts overflow
+
+
+def run(arguments: argparse.Namespace) -> int | str:
+    """Return the exit status, or the one line that says what went wrong."""
+    where = repr(arguments.path)
+    try:
+        result = _ask(arguments)
+    except TimeoutError:
+        why = f"the program at {where} has not answered for {arguments.timeout:g}s"
+    except (FileNotFoundError, ConnectionRefusedError) as error:
+        why = f"nobody answers on {where}: {error.strerror}. Is the program running?"
+    except OSError as error:
+        why = f"cannot use {where}: {error.strerror or error}"
+    except BadMessage as error:
+        why = f"cannot understand the program at {where}: {error}"
+    except KeyboardInterrupt:
+        why = "no longer waiting; the program goes on with what it was asked"
+    else:
+        return _show(arguments, result)
+    return f"trio-lifecycle: {one_line(why)}"
+
+
+def _ask(arguments: argparse.Namespace) -> Message:
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(min(arguments.timeout, _LONGEST_WAIT))
+        sock.connect(arguments.path)
+        sock.sendall(encode(command=arguments.command, name=getattr(arguments, "name", None)))
+        told = ""
+        with sock.makefile("rb") as lines:
+            for line in lines:
+                message = decode(line)
+                if message.get("type") == "result":
+                    return message
+                if (text := message.get("text")) and text != told:
+                    told = text
+                    print(f"waiting: {one_line(str(text))}", file=sys.stderr, flush=True)
+    raise ConnectionError("the program hung up before it had an outcome")
+
+
+def _show(arguments: argparse.Namespace, result: Message) -> int | str:
+    status = result.get("status")
+    if status is None:
+        text = "\n".join(map(one_line, str(result.get("text", "")).split("\n")))
+        if not result.get("ok") and arguments.command != "stop":
+            return f"trio-lifecycle: {arguments.command} failed: {text}"
+    else:
+        text = json.dumps(status, indent=2) if arguments.json else _status_text(status)
+    encoding = sys.stdout.encoding or "ascii"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0 if result.get("ok") else 1
+
+
+def _status_text(status: dict[str, Any]) -> str:
+    parts = [f"process {status['pid']} is {_ready(status)}"]
+    if status["lifecycle"] is not None:
+        parts.append(render(status["lifecycle"]))
+    for worker in status["workers"]:
+        role = "" if worker["role"] == "current" else f"{one_line(str(worker['role']))} "
+        process = "no process" if worker["pid"] is None else f"process {worker['pid']}"
+        parts.append(f"\n{role}worker {worker['number']} ({process}) is {_ready(worker)}")
+        if worker["lifecycle"] is not None:
+            parts.append(render(worker["lifecycle"]))
+        elif worker["pid"] is not None:
+            parts.append("it has not called run() yet, or does not answer")
+    return "\n".join(parts)
+
+
+def _ready(status: dict[str, Any]) -> str:
+    return "ready" if status["ready"] else "NOT READY"

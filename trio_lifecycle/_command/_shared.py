@@ -1,0 +1,95 @@
+"""What the master keeps for all its workers: listening sockets, and control sockets."""
+
+import json
+import os
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import trio
+
+from .. import Group, Service
+from .._base._wire import Message
+from ..adapters._listen import Address, Lease
+from ..adapters._listen._sources import obtain
+
+
+@dataclass
+class _Item:
+    close: Callable[[], Awaitable[object]]
+    leases: list[Lease] = field(default_factory=list)
+    users: set[object] = field(default_factory=set)
+
+
+class Shared:
+    """Opens each thing once, and keeps it while any user has it."""
+
+    def __init__(self, controls: Group, make_control: Callable[[str, str], Service[Any]]) -> None:
+        self._controls = controls
+        self._make_control = make_control
+        self._items: dict[str, _Item] = {}
+        self._lock = trio.Lock()
+
+    async def lend(self, user: object, request: Message) -> tuple[str, list[int]]:
+        """Return the key of what was asked for, and its descriptors."""
+        async with self._lock:
+            with trio.CancelScope(shield=True):
+                if "control" in request:
+                    key = json.dumps(request["control"])
+                    item = self._items.get(key) or await self._open_control(key, request)
+                else:
+                    known = {each.name for each in fields(Address)}
+                    address = Address(**{k: v for k, v in request["address"].items() if k in known})
+                    key = _key(address, request["asker"])
+                    item = self._items.get(key) or await self._listen(address, user)
+            self._items[key] = item
+            item.users.add(user)
+            return key, [lease.socket.fileno() for lease in item.leases]
+
+    async def take_back(
+        self, user: object, *, only: str | None = None, keep: Container[str] = ()
+    ) -> None:
+        """Close what nobody else uses of all that `user` has, but for the keys in `keep`."""
+        with trio.CancelScope(shield=True):
+            async with self._lock:
+                for key, item in list(self._items.items()):
+                    if only in (None, key) and key not in keep:
+                        item.users.discard(user)
+                    if not item.users:
+                        del self._items[key]
+                        await item.close()
+
+    async def _listen(self, address: Address, user: object) -> _Item:
+        held = [
+            lease for item in self._items.values() if user in item.users for lease in item.leases
+        ]
+        leases = await obtain(address, held, "")
+
+        async def close() -> None:
+            for lease in leases:
+                lease.close()
+
+        return _Item(close, leases)
+
+    async def _open_control(self, key: str, request: Message) -> _Item:
+        path: str = request["control"]
+        # A socket's path has a limit, which a relative one is less likely to reach.
+        label: str = request.get("label", path)
+        await self._controls.add(
+            self._make_control(label if os.path.abspath(label) == path else path, key)
+        )
+
+        async def close() -> None:
+            try:
+                await self._controls.remove(key)
+            except RuntimeError:  # the master is stopping, and it must answer until the end
+                return
+
+        return _Item(close)
+
+
+def _key(address: Address, asker: str) -> str:
+    """Port 0 is one port for each server that asks for it. Any other address is its own key."""
+    is_any_port = address.host is not None and address.port == 0
+    where = [address.host, address.port, address.path, address.fd, address.datagram]
+    return json.dumps([*where, asker if is_any_port else None])
