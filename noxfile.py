@@ -74,9 +74,18 @@ def package(session):
         "assert importlib.resources.files(tl).joinpath('py.typed').is_file();"
         "tl.run(tl.job(trio.lowlevel.checkpoint, main=True))"
     )
+    # The worker uses the console script to stop its own master, which must then exit with 0.
+    Path("stops_itself.py").write_text(
+        "import subprocess, trio_lifecycle as tl\n"
+        "from trio_lifecycle.adapters import control_socket\n"
+        "async def ask(): subprocess.Popen(['trio-lifecycle', 'stop', 'app.sock'])\n"
+        "tl.run(control_socket('app.sock'), tl.job(ask), tl.group())\n"
+    )
     for source in next(Path("wheels").glob("*.whl")), f"git+{HERE.as_uri()}":
         session.install(str(source))
         session.run("python", "-c", program, silent=True)
+        session.run("trio-lifecycle", "--help", silent=True)
+        session.run("trio-lifecycle", "serve", "stops_itself.py", silent=True)
         session.run("pip", "uninstall", "-qy", "trio-lifecycle")
 
 
@@ -113,7 +122,7 @@ def docs(session):
 
 @nox.session(default=False)
 def demo(session):
-    """Send SIGTERM to the orders example under load. Arguments: --runs N, --stall."""
+    """Stop the orders example under load, or deploy it. Arguments: --runs N, --stall, --deploy."""
     install(session, "demo")
     session.run("python", "docs/examples/demo.py", *session.posargs)
 

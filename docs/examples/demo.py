@@ -224,8 +224,13 @@ def demonstrate(stall):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1)
-    parser.add_argument("--stall", action="store_true", help="lock the database before SIGTERM")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--stall", action="store_true", help="lock the database before SIGTERM")
+    kinds.add_argument("--deploy", action="store_true", help="deploy new code to two workers")
     arguments = parser.parse_args()
-    good = sum(demonstrate(arguments.stall) for _ in range(arguments.runs))
+    from deploy import demonstrate_deploys  # It imports this file, so it cannot come first.
+
+    run = demonstrate_deploys if arguments.deploy else partial(demonstrate, arguments.stall)
+    good = sum(run() for _ in range(arguments.runs))
     print(f"{good} of {arguments.runs} runs went as they should")
     sys.exit(good != arguments.runs)
