@@ -13,7 +13,8 @@ _ABOUT = """Run a trio_lifecycle program on many cores, or look into one that is
 Each command waits for its outcome, and exits with 0 only on success."""
 _SERVE = """Run copies of any program that calls trio_lifecycle.run(), unchanged. Its servers share
 their sockets. SIGHUP, or the reload command, deploys new code with no failed request, and changes
-nothing if that code cannot start. SIGTERM or Ctrl-C stops all workers in order."""
+nothing if that code cannot start. SIGTERM or Ctrl-C stops all workers in order. The other commands
+need a control_socket(PATH) from trio_lifecycle.adapters among the program's services."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +33,9 @@ def main() -> NoReturn:
         "stop": "stop the program; exit with 0 if its report is clean",
     }.items():
         command = commands.add_parser(name, help=about, description=f"{about.capitalize()}.")
-        command.add_argument("path", metavar="PATH", help="the program's control_socket()")
+        command.add_argument(
+            "path", metavar="PATH", help="as given to control_socket() in the program"
+        )
         if name == "restart":
             command.add_argument("name", metavar="NAME", help="such as db, or tenants/acme")
         if name == "status":
@@ -61,9 +64,11 @@ def _add_serve(commands: "argparse._SubParsersAction[_Parser]") -> _Parser:
         usage="%(prog)s [options] (FILE | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
-    serve.add_argument("--workers", type=_count, default=1, metavar="N", help="default: 1")
+    serve.add_argument(
+        "--workers", type=_count, default=1, metavar="N", help="how many copies (default: 1)"
+    )
     _add_seconds(serve, "--start-timeout", 60, "how long a worker may take to be running")
-    _add_seconds(serve, "--stall-timeout", 30, "replace a worker that is blocked or not live")
+    _add_seconds(serve, "--stall-timeout", 30, "how long a worker may be blocked, or not live")
     serve.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
     )

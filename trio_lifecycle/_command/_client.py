@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import socket
 import sys
 from typing import Any
@@ -18,6 +19,7 @@ def run(arguments: argparse.Namespace) -> int | str:
     where = repr(arguments.path)
     try:
         result = _ask(arguments)
+        text = _text(arguments, result)
     except TimeoutError:
         why = f"the program at {where} has not answered for {arguments.timeout:g}s"
     except (FileNotFoundError, ConnectionRefusedError) as error:
@@ -29,7 +31,10 @@ def run(arguments: argparse.Namespace) -> int | str:
     except KeyboardInterrupt:
         why = "no longer waiting; the program goes on with what it was asked"
     else:
-        return _show(arguments, result)
+        if text is not None:
+            _print(text)
+            return 0 if result.get("ok") else 1
+        why = f"{arguments.command} failed: {result.get('text', '')}"
     return f"trio-lifecycle: {one_line(why)}"
 
 
@@ -44,23 +49,33 @@ def _ask(arguments: argparse.Namespace) -> Message:
                 message = decode(line)
                 if message.get("type") == "result":
                     return message
-                if (text := message.get("text")) and text != told:
+                text = message.get("text")
+                if message.get("type") == "progress" and text and text != told:
                     told = text
                     print(f"waiting: {one_line(str(text))}", file=sys.stderr, flush=True)
     raise ConnectionError("the program hung up before it had an outcome")
 
 
-def _show(arguments: argparse.Namespace, result: Message) -> int | str:
-    status = result.get("status")
-    if status is None:
-        text = "\n".join(map(one_line, str(result.get("text", "")).split("\n")))
-        if not result.get("ok") and arguments.command != "stop":
-            return f"trio-lifecycle: {arguments.command} failed: {text}"
-    else:
-        text = json.dumps(status, indent=2) if arguments.json else _status_text(status)
+def _text(arguments: argparse.Namespace, result: Message) -> str | None:
+    """Return what belongs on stdout, or None if the result is only an error."""
+    if arguments.command == "status" and "status" in result:
+        try:
+            status = result["status"]
+            return json.dumps(status, indent=2) if arguments.json else _status_text(status)
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadMessage(f"its status has an unknown form ({error!r})") from None
+    if result.get("ok") or arguments.command == "stop":
+        return "\n".join(map(one_line, str(result.get("text", "")).split("\n")))
+    return None
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "ascii"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return 0 if result.get("ok") else 1
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has left. Without this, the flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _status_text(status: dict[str, Any]) -> str:
