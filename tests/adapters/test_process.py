@@ -316,3 +316,52 @@ def test_it_is_refused_where_there_are_no_process_groups(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(NotImplementedError, match="POSIX"):
         patch.setattr(os, "name", "nt")
         process(["true"])
+
+
+@pytest.mark.parametrize("is_passed", [True, False])
+async def test_only_the_descriptors_in_pass_fds_reach_the_child(is_passed):
+    read, write = os.pipe()
+    os.set_inheritable(write, True)
+    code = f"import os, contextlib\nwith contextlib.suppress(OSError): os.write({write}, b'hello')"
+    service = process([sys.executable, "-c", code], pass_fds=[write] * is_passed, main=True)
+    async with trio.lowlevel.FdStream(read) as pipe:
+        try:
+            await tl.lifecycle(service).run()
+        finally:
+            os.close(write)  # this fails if the service has closed what is ours
+        assert await pipe.receive_some() == b"hello" * is_passed
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"pass_fds": 3}, TypeError),
+        ({"pass_fds": ["3"]}, TypeError),
+        ({"orphan_grace": "1"}, TypeError),
+        ({"orphan_grace": -1}, ValueError),
+    ],
+)
+def test_bad_pass_fds_and_orphan_grace_are_refused(options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        process(["true"], **options)
+
+
+@pytest.mark.parametrize(
+    ("trap", "grace", "last_words"),
+    [
+        ("sleep 0.3; echo flushed; exit", "inf", "flushed\n"),
+        ("echo flushed; exit", "0", ""),
+        ("", "0.2", ""),
+    ],
+    ids=["in time", "no grace", "too late"],
+)
+def test_an_orphan_gets_sigterm_and_its_grace_before_its_group_is_killed(trap, grace, last_words):
+    script = f"trap '{trap}' TERM; sh -c 'echo child; exec sleep 50' & wait"
+    with child(f"""
+        from trio_lifecycle.adapters import process
+        tl.run(process(["sh", "-c", {script!r}], orphan_grace=float({grace!r})), running)
+    """) as parent:
+        assert {parent.stdout.readline(), parent.stdout.readline()} == {"child\n", "running\n"}
+        parent.kill()
+        # The output ends only when the whole group has gone, since they all hold the pipe.
+        assert parent.communicate(timeout=30)[0] == last_words

@@ -1,0 +1,191 @@
+"""A user's mistake gets one clear line and a non-zero status, with no traceback of ours."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from trio_lifecycle._command._cli import main
+
+PRELUDE = """
+import trio, trio_lifecycle as tl
+from trio_lifecycle.adapters import control_socket, tcp_server
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_directory_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def python(*words):
+    return subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=50)
+
+
+def command(*words):
+    """Run the command in this process, which saves starting an interpreter."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["trio-lifecycle", *words]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as caught,
+    ):
+        main()
+    code = caught.value.code
+    if isinstance(code, str):  # the interpreter would print this, and exit with 1
+        print(code, file=err)
+        code = 1
+    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
+
+
+def only_line(done, status):
+    assert (done.returncode, done.stdout) == (status, ""), done.stderr
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("trio-lifecycle")
+    assert line.isprintable()
+    return line
+
+
+def failed_start(*words):
+    """Return the master's one error, and all that was written to stderr."""
+    done = python("-m", "trio_lifecycle", "serve", *words)
+    assert done.returncode == 1, done.stderr
+    (line,) = (each for each in done.stderr.splitlines() if " ERROR master: " in each)
+    assert "cannot start: worker " in line
+    assert line.isprintable()
+    return line, done.stderr
+
+
+def write(program):
+    Path("app.py").write_text(program)
+    return "app.py"
+
+
+@pytest.mark.parametrize(
+    ("words", "why"),
+    [
+        ([], "required: COMMAND"),
+        (["dance"], "invalid choice: 'dance'"),
+        (["serve"], "name the program"),
+        (["serve", "-m"], "name the program"),
+        (["serve", "--workers", "0", "app.py"], "--workers: must be a whole number from 1 up"),
+        (["serve", "--workers", "two", "app.py"], "not 'two'"),
+        (["serve", "--start-timeout", "soon", "app.py"], "--start-timeout: must be a number"),
+        (["serve", "--stall-timeout", "nan", "app.py"], "--stall-timeout: must be a number"),
+        (["restart", "app.sock"], "required: NAME"),
+        (["stop", "app.sock", "\x1b[2J"], r"unrecognized arguments: \x1b[2J"),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else " ".join(value),
+)
+def test_bad_usage_points_to_the_help(words, why):
+    line = only_line(command(*words), 2)
+    assert why in line
+    assert line.endswith("--help")
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ([], ["serve", "status", "restart", "reload", "stop"]),
+        (["serve"], ["--workers", "--start-timeout", "--stall-timeout", "-m MODULE", "SIGHUP"]),
+        (["status"], ["PATH", "control_socket", "--json", "--timeout"]),
+    ],
+)
+def test_the_help_names_all_that_there_is(words, named):
+    done = command(*words, "--help")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [word for word in named if word not in done.stdout] == []
+
+
+def test_a_missing_file():
+    done = python("-m", "trio_lifecycle", "serve", "no\x1b.py")
+    assert r"there is no file 'no\x1b.py'" in only_line(done, 1)
+
+
+def test_a_missing_module():
+    line, err = failed_start("-m", "no_such_module")
+    assert "No module named no_such_module" in line
+    assert "Traceback" not in err
+
+
+def test_a_program_that_never_calls_run():
+    line, err = failed_start("--workers=2", write("pass"))
+    assert "without calling trio_lifecycle.run()" in line
+    assert "Traceback" not in err
+
+
+def test_a_program_that_neither_calls_run_nor_ends():
+    line, err = failed_start("--start-timeout=0.3", write("import time; time.sleep(600)"))
+    assert "was not running after 0.3s: it has not called run() yet" in line
+    assert "Traceback" not in err
+
+
+def test_an_error_in_an_import_is_shown_as_text_with_its_worker():
+    line, err = failed_start(write(r"raise KeyError('a') from OSError('b\x1b[2J')"))
+    assert line.endswith("KeyError: 'a'")
+    assert "worker 0: Traceback" in err
+    assert r"worker 0: OSError: b\x1b[2J" in err
+    assert err.replace("\n", "").isprintable()
+    assert f"trio_lifecycle{os.sep}_" not in err
+
+
+def test_a_service_that_cannot_start_is_named_with_its_own_error():
+    program = r"""
+async def migrate():
+    raise ValueError("no table\x1b[2J")
+tl.run(tl.job(migrate))
+"""
+    line, _ = failed_start(write(PRELUDE + program))
+    assert r"ValueError: no table\x1b[2J" in line
+    assert "'migrate'" in line
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        server = f"tcp_server(trio.aclose_forcefully, host='127.0.0.1', port={port})"
+        line, err = failed_start("--workers=2", write(f"{PRELUDE}tl.run({server})"))
+    assert f"127.0.0.1:{port}" in line
+    assert "in use" in line
+    assert "Traceback" not in err
+
+
+@pytest.mark.parametrize(
+    ("path", "why"), [("x" * 200, "too long"), ("app.py", "not a socket")], ids=["long", "file"]
+)
+def test_a_control_socket_that_cannot_be_made(path, why):
+    line, err = failed_start(write(f"{PRELUDE}tl.run(control_socket({path!r}))"))
+    assert path in line
+    assert why in line
+    assert "Traceback" not in err
+    assert Path("app.py").is_file()
+
+
+def test_a_socket_path_that_is_too_long():
+    assert "too long" in only_line(command("status", "x" * 200), 1)
+
+
+@pytest.mark.parametrize("name", ["status", "stop"])
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_socket_that_nobody_answers_on(name, is_stale):
+    if is_stale:
+        with socket.socket(socket.AF_UNIX) as stale:
+            stale.bind("app.sock")
+    assert "nobody answers on 'app.sock'" in only_line(command(name, "app.sock"), 1)
+
+
+def test_importing_the_library_loads_none_of_the_command():
+    done = python("-c", "import sys, trio_lifecycle; print(*sys.modules)")
+    loaded = done.stdout.split()
+    assert "trio_lifecycle" in loaded
+    parts = {"_command", "_commands", "_worker", "_wire", "_control", "adapters"}
+    ours = [name for name in loaded if name.startswith("trio_lifecycle.")]
+    assert [name for name in ours if parts & set(name.split("."))] == []
+    assert not {"argparse", "mmap"} & set(loaded)
