@@ -13,7 +13,7 @@ import yaml
 from docs.examples.demo import Orders, demonstrate, load, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
-UNITS = ["orders.service", "orders.socket"]
+UNITS = ["orders.service", "orders.socket", "orders-workers.service"]
 
 
 # httpx leaves a request's body unclosed when the server has gone before it could be sent.
@@ -72,12 +72,13 @@ def test_the_socket_unit_listens_where_the_example_binds():
     assert f"\nListenStream={host}:{port}\n" in (EXAMPLES / "orders.socket").read_text()
 
 
-def test_the_service_unit_outlasts_the_budget():
-    text = (EXAMPLES / "orders.service").read_text()
+@pytest.mark.parametrize(("name", "margin"), [("orders.service", 1), ("orders-workers.service", 2)])
+def test_the_service_unit_outlasts_the_budget(name, margin):
+    text = (EXAMPLES / name).read_text()
     settings = dict(
         line.removeprefix("Environment=").split("=", 1) for line in text.splitlines() if "=" in line
     )
-    assert int(settings["TimeoutStopSec"]) > int(settings["SHUTDOWN_TIMEOUT"]) + 1
+    assert int(settings["TimeoutStopSec"]) > int(settings["SHUTDOWN_TIMEOUT"]) + margin
 
 
 def test_the_kubernetes_manifest_has_the_services_that_it_needs():
