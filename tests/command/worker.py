@@ -1,0 +1,132 @@
+"""The program that the tests serve. Files in its working directory hold it or make it fail.
+
+Each release is a copy of this file, with its settings beside it.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+# The link may be switched at any time, but the interpreter has resolved it once for this path.
+RELEASE = Path(sys.path[0])
+SETTINGS = json.loads((RELEASE / "settings.json").read_text())
+NUMBER = os.environ["TRIO_LIFECYCLE_WORKER"]
+WHO = f"{RELEASE.name} {NUMBER} {os.getpid()}"
+
+
+def say(event, detail="-"):
+    # One write, so that another worker cannot split the line.
+    os.write(1, f"{event} {WHO} {detail}\n".encode())
+
+
+def is_marked(what, point):
+    return any(os.path.exists(f"{what}-{RELEASE.name}-{n}-{point}") for n in (NUMBER, "all"))
+
+
+def fail_if_marked(point):
+    if is_marked("fail", point):
+        raise RuntimeError(f"{RELEASE.name} is broken at {point}")
+
+
+def take(path):
+    """Remove a file, and say whether this worker was the one that did."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def block_the_loop():
+    while True:
+        time.sleep(0.01)
+
+
+def main():
+    say("import")
+    while is_marked("hold", "import"):
+        time.sleep(0.01)
+    fail_if_marked("import")
+
+    import trio
+
+    import trio_lifecycle as tl
+    from trio_lifecycle import adapters
+
+    async def reach(point):
+        say(point)
+        while is_marked("hold", point):  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        fail_if_marked(point)
+
+    async def answer(stream):
+        async for _ in stream:
+            await stream.send_all(f"{WHO}\n".encode())
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            headers = [(b"content-length", b"%d" % len(WHO))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": WHO.encode()})
+
+    async def store(task_status, stop_token):
+        task_status.started()
+        await stop_token.wait()
+        say("closed")
+
+    async def gate(task_status, stop_token, **servers):
+        for name, (first, *_) in servers.items():
+            where = first if isinstance(first, str) else f":{first.socket.getsockname()[1]}"
+            say(f"port-{name}", where.rpartition(":")[2].strip("/"))
+        await reach("start")
+        task_status.started()
+        await stop_token.wait()
+        await reach("drain")
+
+    async def work(stop_token):
+        say("running", ",".join(sys.argv[1:]) or "-")
+        while not stop_token.cancelled:
+            if take("block"):
+                say("blocked")
+                block_the_loop()
+            if take("sicken"):
+                say("sick")
+                sickness.append(True)
+            if take("crash"):
+                say("crashed")
+                raise RuntimeError("a crash")
+            for job in sorted(os.listdir("queue"))[:1]:
+                if take(f"queue/{job}"):
+                    await trio.sleep(0.01)
+                    say("job", job)
+            await trio.sleep(0.01)
+
+    sickness = []
+    servers = {
+        name: adapters.tcp_server(answer, host="127.0.0.1", port=port, name=name)
+        for name, port in SETTINGS.get("tcp", {"tcp": 0}).items()
+    }
+    if SETTINGS.get("probes"):
+        servers = {"probes": adapters.probe_server(host="127.0.0.1", port=0), **servers}
+    if SETTINGS.get("web"):
+        import hypercorn
+
+        config = hypercorn.Config()
+        config.bind = SETTINGS["web"]
+        servers["web"] = adapters.asgi_server(app, config=config)
+    tl.run(
+        adapters.systemd(),
+        adapters.control_socket("control.sock"),
+        tl.Service(store),
+        *servers.values(),
+        tl.Service(gate, needs=servers),
+        tl.Service(work),
+        checks=[tl.Check(lambda: not sickness, name="well", liveness=True)],
+        shutdown_timeout=SETTINGS.get("budget", 120),
+    )
+
+
+if __name__ == "__main__":
+    main()
