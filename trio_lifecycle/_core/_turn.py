@@ -193,7 +193,7 @@ class Turn:
     def _set_alarm(self) -> None:
         # At the end of the budget all turns run out together, which needs no alarm for each.
         budget = self._taker.countdown.budget
-        if budget is None or self.deadline < budget.deadline:
+        if self.deadline < (inf if budget is None else budget.deadline):
             self._taker.runtime.alarms.set(self, self.deadline)
         else:
             self._taker.runtime.alarms.clear(self)

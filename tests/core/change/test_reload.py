@@ -1,6 +1,9 @@
 """`app.reload`, and SIGHUP."""
 
+import gc
 import signal
+import weakref
+from math import inf
 
 import pytest
 import trio
@@ -483,3 +486,23 @@ async def test_a_holder_whose_other_provider_is_down_is_not_waited_for():
         returned = now()
         await trio.sleep(20)
     assert returned == 2 and holder.given[-1] == {"db": 2, "n": 2}
+
+
+async def test_an_old_run_is_forgotten_when_its_stop_had_no_deadline(autojump_clock):
+    class Value:
+        pass
+
+    seen = []
+
+    async def serve(task_status, stop_token):
+        value = Value()
+        seen.append(weakref.ref(value))
+        task_status.started(value)
+        await stop_token.wait()
+
+    async with tl.lifecycle(tl.Service(serve, reloadable=True), shutdown_timeout=inf) as app:
+        for _ in range(20):
+            await app.reload()
+        gc.collect()
+        alive = sum(reference() is not None for reference in seen)
+    assert alive == 1
