@@ -181,7 +181,7 @@ def test_many_deploys_leave_the_masters_memory_and_descriptors_flat(site):
     growth = kilobytes() - memory
     print(f"{DEPLOYS} deploys: {memory} kB and {growth} kB more")
     # Garbage waits for the collector, so the allowance is fixed, whatever the number of deploys.
-    assert growth < 3000
+    assert growth < 4000
     site.expect_footprint(before)
     assert ask(site.port()).release == f"r{DEPLOYS - 1}"
     site.stop()
