@@ -247,7 +247,8 @@ def rate(port):
     """Go by h2load's own clock, which leaves out its start."""
     command = ["h2load", "--h1", f"-n{REQUESTS}", f"-c{CLIENTS}", f"http://127.0.0.1:{port}/"]
     out = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
-    if f" {REQUESTS} succeeded" not in out:
+    # h2load counts no success without a reason phrase, which Hypercorn leaves out.
+    if f" {REQUESTS} done" not in out or " 0 errored" not in out:
         raise ConnectionError(out)
     return float(re.search(r"([\d.]+) req/s", out)[1])
 
