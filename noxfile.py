@@ -18,7 +18,7 @@ nox.options.error_on_missing_interpreters = False
 
 def install(session, *groups, also=()):
     wanted = nox.project.dependency_groups(PROJECT, *groups)
-    session.install("-e", ".[hypercorn,prometheus,pytest]", *wanted, *also)
+    session.install("-e", ".[hypercorn,prometheus,pytest,redis]", *wanted, *also)
 
 
 @nox.session(python=PYTHONS)

@@ -94,6 +94,14 @@ class Inside:
         finally:
             self._runner.runtime.reload_listeners.remove(listener)
 
+    def expect_reloads(self) -> None:
+        """Count as having a reloadable service, before any has started."""
+        self._runner.runtime.note_reloadable()
+
+    def set_trouble(self, why: str | None) -> None:
+        """Show in health as `DEGRADED` for this reason, or with `None` as well again."""
+        self._runner.run.trouble = why
+
     def troubled(self) -> Iterator[tuple[str, ServiceState]]:
         """Yield the services of its lifecycle that have gone down, and are not back."""
         for entry, state in self._runner.runtime.record.troubled.items():

@@ -22,6 +22,9 @@ class Guest(Protocol):
     """The inner lifecycle."""
 
     runtime: Runtime
+    was_running: bool
+    is_tenant: bool
+    is_evicted: bool
 
     @property
     def state(self) -> State: ...
@@ -37,7 +40,7 @@ class Nest:
         self._run = host.run
         self._guest = guest
         # One that a request handler opens must not make the whole server unready.
-        self._is_part = trio.lowlevel.current_task() is host.run.task or not host.is_up
+        self._is_own = trio.lowlevel.current_task() is host.run.task or not host.is_up
         self._run.add_subtree(self)
         host.runtime.add_loose_end()
         guest.runtime.host = host
@@ -62,6 +65,11 @@ class Nest:
                 f"{host.name!r} would be deeper: list the services side by side instead"
             )
         return cls(host, guest)
+
+    @property
+    def _is_part(self) -> bool:
+        guest = self._guest
+        return guest.was_running and not guest.is_evicted if guest.is_tenant else self._is_own
 
     # What the host asks
 
@@ -94,6 +102,8 @@ class Nest:
         return inf if turn is None else now + max(turn.deadline - now, 0) * _SHARE
 
     def note_loss(self, name: str, why: str, *, abandoned: bool) -> None:
+        if self._guest.is_evicted:
+            return
         host = self._host
         path = f"{host.name}/{name}"
         host.runtime.record.note_loss(path, why, abandoned=abandoned, aside=host.aside)

@@ -50,7 +50,8 @@ class Run:
 
     __slots__ = (
         "_has_announced", "_launcher", "_may_leave", "error", "is_cut_short", "ready_at", "scope",
-        "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "turn", "users",
+        "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "trouble", "turn",
+        "users",
     )  # fmt: skip
 
     scope: trio.CancelScope
@@ -67,6 +68,8 @@ class Run:
         self.error: BaseException | None = None
         #: The `use()` blocks on its value, if anybody has a `Live` for that.
         self.users: Users | None = None
+        #: Why it is degraded, though it is up.
+        self.trouble: str | None = None
         self.subtrees = _NO_SUBTREES
         self.started_at: float | None = None
         self.ready_at: float | None = None

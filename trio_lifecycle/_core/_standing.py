@@ -141,6 +141,10 @@ class Standing:
         return () if self.checks is None else self.checks.monitors
 
     @property
+    def trouble(self) -> str | None:
+        return self.run.trouble
+
+    @property
     def parts(self) -> list[Any]:
         parts = [subtree.as_part for subtree in list(self.run.subtrees)]
         return [part for part in parts if part is not None]

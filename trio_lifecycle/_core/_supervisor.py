@@ -50,6 +50,8 @@ class Supervisor:
         self.stopper.on_trigger = self._on_trigger
         self.monitors = [Monitor(self.runtime, check, check.name) for check in checks]
         self.nest: Nest | None = None
+        #: See `_tenant` for these three.
+        self.may_nest, self.is_tenant, self.is_evicted = True, False, False
         self.was_running = False
         #: Set at RUNNING, or at a trigger that comes first.
         self.start_is_over = trio.Event()
@@ -70,7 +72,7 @@ class Supervisor:
 
     def enter(self) -> None:
         """Take up the caller's clock, context and place in the task tree."""
-        self.nest = Nest.find(self)
+        self.nest = Nest.find(self) if self.may_nest else None
         if self.nest is not None:
             self.stopper.ceiling = self.nest.ceiling
         self.runtime.enter()

@@ -31,6 +31,8 @@ class Subject(Protocol):
     @property
     def monitors(self) -> Sequence[Monitor]: ...
     @property
+    def trouble(self) -> str | None: ...
+    @property
     def parts(self) -> Sequence["Lifecycle"]:
         """The subtrees that count as part of it."""
 
@@ -116,7 +118,7 @@ def _of_service(service: Subject, view: View) -> CheckResult:
         if subtree.state is not State.RUNNING:
             detail = f"its subtree is {subtree.state.value}"
             return _absent(detail, view, needed=service.is_critical)
-    return OK
+    return OK if service.trouble is None else CheckResult(CheckStatus.DEGRADED, service.trouble)
 
 
 def _of_check(monitor: Monitor, service: Subject | None, view: View, running: bool) -> CheckResult:

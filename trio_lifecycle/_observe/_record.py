@@ -58,6 +58,7 @@ class Record:
         self.failed = False
         self.exit_requested = False
         self.closed = False
+        self.is_silent = False
         self._to_raise: list[tuple[str | None, BaseException]] = []
         self._outer: Outer | None = None
         self._host_path: str | None = None
@@ -97,13 +98,15 @@ class Record:
 
     def log_lifecycle(self, level: int, event: str, text: str) -> None:
         who = "lifecycle" if self._host_path is None else f"subtree {self._host_path!r}"
-        log(level, self._host_path, event, "%s %s", who, text)
+        if not self.is_silent:
+            log(level, self._host_path, event, "%s %s", who, text)
 
     def log_service(
         self, level: int, name: str, event: str, text: str, error: BaseException | None = None
     ) -> None:
         path = self.path(name)
-        log(level, path, event, "%r %s", path, text, error=error)
+        if not self.is_silent:
+            log(level, path, event, "%r %s", path, text, error=error)
 
     # States
 

@@ -1,10 +1,13 @@
-"""Services for the things that programs are made of: servers, processes and threads."""
+"""Services for the things that programs are made of: servers, processes, threads and locks."""
 
 from .._base._public import publish as _publish
 from ._asgi import asgi_server
 from ._control import control_socket
+from ._file_lock import file_lock
+from ._leader import leader
 from ._probes import probe_app, probe_server
 from ._process import process
+from ._redis_lock import redis_lock
 from ._systemd import systemd
 from ._tcp import tcp_server
 from ._thread import thread
@@ -12,9 +15,12 @@ from ._thread import thread
 __all__ = [
     "asgi_server",
     "control_socket",
+    "file_lock",
+    "leader",
     "probe_app",
     "probe_server",
     "process",
+    "redis_lock",
     "systemd",
     "tcp_server",
     "thread",
