@@ -131,6 +131,9 @@ class Campaign:
                 await subtree.wait_unwound()
             nursery.cancel_scope.cancel()
         result.unwrap()
+        # An interrupted start is no loss elsewhere, since it shows. Here the program was ready.
+        for name in () if is_dismissed else tenant.unfinished_jobs():
+            self._turn.note_cut_short(f"it was stopped before its job {name!r} had finished")
         return not is_dismissed
 
     def _reached(self) -> None:
