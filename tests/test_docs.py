@@ -1,11 +1,14 @@
 """Every Python block of the README and the manual, run as a reader would run it."""
 
+import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from .test_api import MODULES
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
@@ -34,6 +37,13 @@ def test_example(code, output, tmp_path):
             process.kill()
     assert process.returncode == 0, out + err
     assert not output or out == output
+
+
+@pytest.mark.parametrize("module", ["trio_lifecycle" + name for name in MODULES])
+def test_the_reference_has_a_row_for_each_public_name(module):
+    page = (ROOT / "docs" / "reference.md").read_text()
+    rows = re.findall(r"^\| `(\w+)[`(]", page, re.MULTILINE)
+    assert set(importlib.import_module(module).__all__) - set(rows) == set()
 
 
 def test_ci_runs_the_readmes_test_command():
