@@ -263,6 +263,18 @@ MUTANTS = [
     Mutant("a backoff ends at the last turn", "_core/_runner",
            "self.place.streak.backoff = None", "pass",
            "core/change/test_during_shutdown backoff_ends"),
+    Mutant("a stop that cuts into the handler of a reload", "_program/_signals",
+           "if number in self._handling:", "if self._handling:",
+           "core/change/test_reload cuts_into"),
+    Mutant("the lock outlasts abandoned work", "adapters/_campaign",
+           "await subtree.wait_unwound()", "pass",
+           "adapters/test_leader abandoned_work"),
+    Mutant("only the services' end releases the lock", "adapters/_campaign",
+           "shield=True):\n            try:", "):\n            try:",
+           "adapters/test_leader abandoned_work"),
+    Mutant("a new leader looks for a trigger once more", "adapters/_campaign",
+           "if self._is_over:\n                dismiss", "if False:\n                dismiss",
+           "adapters/test_leader overtakes"),
 ]
 # fmt: on
 

@@ -45,7 +45,7 @@ class Signals:
         self._received: set[int] = set()
         self._first_at: float | None = None
         self._has_forced = False
-        self._is_handling = False
+        self._handling: set[int] = set()
         self._is_retired = False
 
     def check(self) -> None:
@@ -106,13 +106,14 @@ class Signals:
                 signal.signal(number, signal.SIG_IGN)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._is_handling:
+        # Only a copy of the very signal in hand may be dropped: a stop can cut into a reload.
+        if number in self._handling:
             return
-        self._is_handling = True
+        self._handling.add(number)
         try:
             self._handle(number)
         finally:
-            self._is_handling = False
+            self._handling.discard(number)
 
     def _handle(self, number: int) -> None:
         if number == self._optional and self._remote.has_reloadable and not self._is_retired:

@@ -11,6 +11,7 @@ import trio
 import trio_lifecycle as tl
 from trio_lifecycle import Trigger
 from trio_lifecycle._core._inside import Inside
+from trio_lifecycle._core._remote import Remote
 
 from ...helpers import explored, logged, steady
 from .parts import calls, handle, now, numbered, outcome, reader, states, subtree
@@ -506,3 +507,14 @@ async def test_an_old_run_is_forgotten_when_its_stop_had_no_deadline(autojump_cl
         gc.collect()
         alive = sum(reference() is not None for reference in seen)
     assert alive == 1
+
+
+async def test_a_stop_signal_that_cuts_into_the_handler_of_sighup_is_not_lost(
+    autojump_clock, monkeypatch
+):
+    monkeypatch.setattr(Remote, "reload_soon", lambda _: signal.raise_signal(signal.SIGTERM))
+    async with tl.lifecycle(numbered("a", reloadable=True), signals=True) as app:
+        signal.raise_signal(signal.SIGHUP)
+        with trio.move_on_after(10):
+            await app.wait()
+    assert app.report.cause.trigger is Trigger.SIGNAL
