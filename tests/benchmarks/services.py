@@ -1,6 +1,8 @@
 """Starting, holding and stopping services, and draining a channel."""
 
 import gc
+import subprocess
+import sys
 import tracemalloc
 from functools import partial
 from itertools import pairwise
@@ -45,6 +47,15 @@ async def pass_items(iterate, n=20_000):
             pass
 
 
+def import_ratio():
+    """In a fresh process, time Trio's import and then ours, which adds to it."""
+    code = (
+        "from time import perf_counter as now; a = now(); import trio; b = now();"
+        "import trio_lifecycle; print((now() - a) / (b - a))"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code], timeout=60))
+
+
 def main():
     times = {
         n: sample({k: partial(seconds, c, n, list) for k, c in CONTENDERS.items()}, rounds)
@@ -67,9 +78,12 @@ def main():
     for name in CONTENDERS:
         row(name, *(f"{time * 1000:,.1f}" for time in typical(name)), f"{memory[name]:,.0f}")
     ratio_table()
-    ratio_row("stack, against by hand", against(STACK, BY_HAND), "1.05, 1.0, 1.0", 0.7)
-    ratio_row("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.5, 2.0)
-    ratio_row("memory, against by hand", [memory[STACK] / memory[BY_HAND]], 1.0, 0.75)
+    ratio_row("stack, against by hand", against(STACK, BY_HAND), "1.0, 0.9, 0.8", 0.6)
+    ratio_row("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.3, 1.8)
+    ratio_row("memory, against by hand", [memory[STACK] / memory[BY_HAND]], 0.9, 0.7)
     ratio_row("ten times the services, stack", growth(STACK), 14, 11)
     ratio_row("ten times the services, parallel", growth(PARALLEL), 14, 11)
     ratio_row("drain, against async for", [ratio(items["drain"], items["plain"])], 1.2, 1.05)
+    ratio_row(
+        "import, against that of trio", [median(import_ratio() for _ in range(21))], 1.25, 1.1
+    )
