@@ -149,7 +149,7 @@ async def test_a_lost_lock_cancels_at_once_and_marks_no_report(autojump_clock, c
     assert store.log[:3] == [("began 1", 0), ("released", 5), ("ended 1", 5)]
     assert store.log[3][0] == "began 2"
     assert all(ready) and app.report.clean and not app.report.errors
-    assert sorted(warnings(caplog)) == ["cut_short", "lock_lost"]
+    assert sorted(warnings(caplog)) == ["cut_short", "cut_short", "lock_lost"]
 
 
 @explored()

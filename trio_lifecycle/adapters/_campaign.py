@@ -1,7 +1,7 @@
 """One run of a leader: stand by, lead, and stand by again, until its turn to stop."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,7 +38,7 @@ class Campaign:
         turn: StopToken,
         shutdown: StopToken,
         make_holder: Callable[[], Controller],
-        make_subtree: Callable[[Callable[[], Awaitable[object]]], Controller],
+        make_subtree: Callable[[Service[Any]], Controller],
         lock: Service[Any],
     ) -> None:
         self._inside, self._turn, self._shutdown = inside, turn, shutdown
@@ -100,13 +100,14 @@ class Campaign:
         value = holder.value(self._lock)
         is_dismissed = False
 
-        async def gate() -> object:
+        async def gate(task_status: trio.TaskStatus[object]) -> None:
             # The trigger may fall in the few steps between taking the lock and this.
             if self._is_over:
                 dismiss("the shutdown came first")
-                return None
-            self._log(logging.INFO, "leading", "has the lock, and leads")
-            return value
+            else:
+                self._log(logging.INFO, "leading", "has the lock, and leads")
+                task_status.started(value)
+            await trio.sleep_forever()
 
         def dismiss(why: str) -> None:
             nonlocal is_dismissed
@@ -121,7 +122,7 @@ class Campaign:
                 await trio.sleep_forever()
             dismiss("the lock was lost")
 
-        subtree = self._make_subtree(gate)
+        subtree = self._make_subtree(Service(gate))
         tenant = Tenant(subtree)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch)

@@ -1,6 +1,6 @@
 """Running services in one process only: the one that holds a lock."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -11,7 +11,7 @@ from .._base import _arguments
 from .._core._controller import Controller, current_controller
 from .._core._inside import Inside
 from .._core._live import live
-from .._data._service import Options, Service, Spec, _service, job
+from .._data._service import Options, Service, Spec, _service
 from .._data._token import StopToken
 from .._program._lifecycle import lifecycle
 from ._campaign import Campaign
@@ -60,7 +60,7 @@ def leader(
         await campaign.run()
 
     # A mistake among the services shows now, and not on the day that this process first leads.
-    plan.subtree(dict.fromkeys(plan.needs), 1, trio.lowlevel.checkpoint)
+    plan.subtree(dict.fromkeys(plan.needs), 1, Service(trio.sleep_forever))
     return Service(lead, **options)
 
 
@@ -114,10 +114,10 @@ class _Plan:
         return lifecycle(self._lock, shutdown_timeout=timeout, overrides={self._lock: lock})
 
     def subtree(
-        self, values: Mapping[str, object], timeout: float, gate: Callable[[], Awaitable[object]]
+        self, values: Mapping[str, object], timeout: float, gate: Service[Any]
     ) -> Controller:
-        """Make a lifecycle of the services. All wait for `gate`, a job in the lock's place."""
-        overrides: dict[Service[Any], Service[Any]] = {self._lock: job(gate, name="lock")}
+        """Make a lifecycle of the services. All wait for `gate`, which takes the lock's place."""
+        overrides: dict[Service[Any], Service[Any]] = {self._lock: gate}
         for service in self._services:
             spec = self._bound(service._spec, values)
             after = None if spec.after is None else (self._lock, *spec.after)
