@@ -1,5 +1,6 @@
 """Every check of the project. `nox -l` lists them; docs/development.md says more."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -129,9 +130,12 @@ def demo(session):
 
 @nox.session(default=False)
 def soak(session):
-    """Run 100,000 random programs, 10,000 crowds of random clients, and a million restarts."""
+    """Run a million random programs that change, and the other random tests at length."""
     install(session, "test")
-    sizes = {"MODEL_CASES": "100000", "CLIENT_CASES": "10000", "RESTARTS": "1000000"}
+    jobs = str(os.cpu_count())
+    session.run("python", "-m", "tests.model", "--kind=changing", "--cases=1000000", "--jobs", jobs)
+    sizes = {"MODEL_CASES": "50000", "PROCESS_CASES": "1000"}
+    sizes |= {"CLIENT_CASES": "10000", "RESTARTS": "1000000"}
     memory = "tests/core/test_restarts.py::test_restarts_leave_memory_flat"
     clients = "tests/adapters/test_random_clients.py"
     session.run("pytest", "-qs", memory, "tests/model", clients, *session.posargs, env=sizes)
