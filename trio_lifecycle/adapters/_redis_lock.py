@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any, Unpack
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import trio
 
@@ -66,10 +66,7 @@ def redis_lock(url: str, key: str, *, ttl: float = 15, **options: Unpack[Options
     _arguments.instance("url", url, str)
     _arguments.instance("key", key, str)
     _arguments.seconds("ttl", ttl, zero=False, forever=False)
-    url = url.strip()
-    if urlsplit(url).scheme not in ("redis", "rediss", "unix"):
-        # The URL itself is left out, since it may hold a password.
-        raise ValueError("url must begin with redis://, rediss:// or unix://")
+    url = _checked(url.strip())
     if not key:
         raise ValueError("key must not be empty")
     try:
@@ -87,6 +84,31 @@ def redis_lock(url: str, key: str, *, ttl: float = 15, **options: Unpack[Options
     return Service(hold, **options)
 
 
+def _checked(url: str) -> str:
+    """Return the URL to give coredis. No error quotes any of it, since it may hold a password."""
+    try:
+        parts = urlsplit(url)
+        has_place = parts.path if parts.scheme == "unix" else parts.hostname and parts.port != 0
+    except ValueError:
+        raise ValueError(
+            "url has no valid host and port: any / ? # [ ] in its password must be percent-encoded"
+        ) from None
+    if parts.scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("url must begin with redis://, rediss:// or unix://")
+    if not has_place:
+        raise ValueError("url must name a host and port, or the path of a socket after unix://")
+    database = parts.path.strip("/")
+    if parts.scheme != "unix" and database and not database.isdecimal():
+        # coredis would use database 0 instead, and say nothing.
+        raise ValueError("the path of url must be the number of a database, as in redis://host/0")
+    query = parse_qs(parts.query)
+    is_decided = "ssl_check_hostname" in query or query.get("ssl_cert_reqs") == ["none"]
+    if parts.scheme == "rediss" and not is_decided:
+        # By default coredis accepts a certificate that was issued for any other host.
+        return parts._replace(query=f"{parts.query}&ssl_check_hostname=true").geturl()
+    return url
+
+
 @dataclass(repr=False)
 class _Store:
     url: str
@@ -100,7 +122,7 @@ class _Store:
         from coredis.retry import NoRetryPolicy
 
         # A script that was sent again in secret would spoil the count of time since it was sent.
-        return Redis.from_url(self.url, retry_policy=NoRetryPolicy())
+        return Redis.from_url(self.url, decode_components=True, retry_policy=NoRetryPolicy())
 
 
 class _Lease:
