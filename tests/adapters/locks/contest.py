@@ -1,0 +1,146 @@
+"""Starts contenders in real processes, and judges them by their own records."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import namedtuple
+from contextlib import suppress
+from pathlib import Path
+
+PATIENCE = 40
+CONTENDER = Path(__file__).with_name("contender.py")
+
+#: A lease that outlasts any test: whoever takes over was given the lock, and did not wait it out.
+FOREVER = 3600
+
+Record = namedtuple("Record", "event pid detail time")
+Term = namedtuple("Term", "pid number begin last ended")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the wait was in vain"
+        time.sleep(0.02)
+    return result
+
+
+def ask(server, *command):
+    command = ["redis-cli", "-h", "127.0.0.1", "-p", str(server.port), *command]
+    return subprocess.check_output(command, text=True, timeout=PATIENCE).strip()
+
+
+class Contest:
+    def __init__(self, folder):
+        self.path = folder / "records"
+        self.log = folder / "log"
+        self.path.touch()
+        self.log.touch()
+        self.processes = {}
+
+    def launch(self, *arguments, command=()):
+        with self.log.open("a") as log:
+            process = subprocess.Popen(
+                [sys.executable, *command, CONTENDER, self.path, *map(str, arguments)],
+                env={k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.processes[process.pid] = process
+        return process.pid
+
+    def start(self, *arguments, count=3):
+        """Add contenders, and return the latest term once all of them are up."""
+        self.expect_health("ok", [self.launch(*arguments) for _ in range(count)])
+        return wait_until(self.terms)[-1]
+
+    def records(self, *events):
+        lines = self.path.read_text().split("\n")[:-1]
+        records = [Record(a, int(b), c, float(d)) for a, b, c, d in map(str.split, lines)]
+        return [record for record in records if record.event in events]
+
+    def terms(self):
+        terms, latest = [], {}
+        for event, pid, number, at in self.records("begin", "beat", "drained", "end"):
+            if event == "begin":
+                latest[pid] = len(terms)
+                terms.append(Term(pid, int(number), at, at, False))
+            terms[latest[pid]] = terms[latest[pid]]._replace(last=at, ended=event == "end")
+        return sorted(terms, key=lambda term: term.begin)
+
+    def health(self):
+        return {record.pid: record.detail for record in self.records("health")}
+
+    def expect_health(self, status, pids):
+        wait_until(lambda: all(self.health().get(pid) == status for pid in pids))
+
+    def successor(self, term):
+        """Wait for a later term than this one, and return the latest."""
+        return wait_until(lambda: [t for t in self.terms() if t.begin > term.begin])[-1]
+
+    def expect_end(self, term):
+        return wait_until(lambda: [t for t in self.terms() if t[:3] == term[:3] and t.ended])[0]
+
+    def ask_for_forks(self):
+        """From now on, each leader forks a child that lives on."""
+        Path(f"{self.path}.fork").touch()
+
+    def pause_leader(self, forked=False):
+        """Send SIGSTOP to the leader, perhaps once it has forked, and return its term."""
+        if forked:
+            self.ask_for_forks()
+
+        def attempt():
+            term = self.terms()[-1]
+            if term.ended or (forked and not self.children(term)):
+                return None
+            self.send(term.pid, signal.SIGSTOP)
+            os.waitpid(term.pid, os.WUNTRACED)
+            # On a loaded machine a short lease may have been lost in the meantime.
+            if any(each[:3] == term[:3] and not each.ended for each in self.terms()):
+                return term
+            self.send(term.pid, signal.SIGCONT)
+
+        return wait_until(attempt)
+
+    def children(self, term):
+        return [record.pid for record in self.records("child") if int(record.detail) == term.number]
+
+    def send(self, pid, number):
+        self.processes[pid].send_signal(number)
+
+    def stop(self, *pids):
+        """Stop these contenders, or all that are left. Each must exit with a clean report."""
+        pids = pids or [pid for pid, each in self.processes.items() if each.returncode is None]
+        for pid in pids:
+            self.send(pid, signal.SIGTERM)
+        assert [self.processes[pid].wait(PATIENCE) for pid in pids] == [0] * len(pids)
+
+    def kill(self, pid):
+        self.processes[pid].kill()
+        self.processes[pid].wait()
+
+    def check(self, paused=None):
+        """No two have led at once, a paused one aside, and the numbers have grown."""
+        terms = self.terms()
+        for earlier, later in itertools.combinations(terms, 2):
+            assert earlier.number < later.number, terms
+            if paused is None or earlier[:3] != paused[:3]:
+                assert earlier.last < later.begin, terms
+
+    def close(self):
+        from_records = {record.pid for record in self.records("health", "child")}
+        for pid in from_records - self.processes.keys():
+            # Workers and forked children. The command line tells them from a reused PID.
+            with suppress(OSError):
+                if bytes(self.path) in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    os.kill(pid, signal.SIGKILL)
+        for pid in self.processes:
+            self.kill(pid)
+        # Pytest shows this if the test has failed.
+        print(*self.terms(), self.log.read_text(), sep="\n")
