@@ -54,6 +54,8 @@ def stop_for_good(
 
     The order also takes in `first`, who are being stopped already.
     """
+    # A reload can outlast a subtree. A runner that has had its turn there will never take another.
+    leaving = [runner for runner in leaving if not _is_shut_down(runner)]
     wave = Wave({*leaving, *first}, cause, for_good=True)
     wave.open()
     for runner in leaving:
@@ -64,3 +66,8 @@ def stop_for_good(
     for runner in first:
         if wave not in runner.waves:
             runner.waves += (wave,)
+
+
+def _is_shut_down(runner: Runner) -> bool:
+    wave = runner.countdown.wave
+    return wave is not None and runner not in wave.left

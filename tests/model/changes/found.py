@@ -10,6 +10,7 @@ def sync(time, *members):
     return Call("sync", members=members, time=time)
 
 
+LATE = Part("y", reloadable=True, callback="quick", fault="late", fault_runs=(1,))
 FOUND = {
     "a shutdown after the switch": Program(
         (Part("s0", reloadable=True, stop_time=0.5, callback="quick"),),
@@ -34,6 +35,14 @@ FOUND = {
     "a reload while a holder leaves": Program(
         (PROVIDER, GROUP),
         calls=(sync(1, Part("a", "job", needs=("s0",), callback="slow")), Call("reload", time=2)),
+    ),
+    "a subtree that is removed during its reload": Program(
+        (GROUP, Part("s0", reloadable=True)),
+        calls=(
+            sync(0.5, Part("a", "subtree", inner=(LATE,))),
+            Call("reload", time=3),
+            Call("remove", "a", time=15),
+        ),
     ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
