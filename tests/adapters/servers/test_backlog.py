@@ -2,8 +2,8 @@
 
 import gc
 import os
-import resource
 import re
+import resource
 import socket
 import struct
 from contextlib import ExitStack, contextmanager, suppress
