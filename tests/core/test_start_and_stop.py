@@ -615,3 +615,15 @@ class TestFaults:
         assert handled == ([] if crashed else list(range(50)))
         assert app.report.cut_short == (("worker",) if crashed else ())
         assert app.report.services["worker"].state is ServiceState.STOPPED
+
+
+def test_an_error_that_is_handled_around_the_whole_run_is_not_displaced(caplog):
+    async def main():
+        async with tl.lifecycle(tl.Service(trio.sleep_forever)):
+            pass
+
+    try:
+        raise LookupError("no settings file, so the defaults are used")
+    except LookupError:
+        trio.run(main)
+    assert [record for record in caplog.records if record.event == "displaced_error"] == []

@@ -1,5 +1,6 @@
 """All the services of one lifecycle, and the parts that look after them."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -82,6 +83,7 @@ class Supervisor:
 
     def launch(self, nursery: trio.Nursery) -> None:
         self.runtime.nursery = nursery
+        self.record.ambient_error = sys.exception()
         self.runtime.settle(*(self.roster.runners if self.countdown.cause is None else ()))
 
     def launch_member(self, runner: Runner) -> None:

@@ -59,6 +59,8 @@ class Record:
         self.exit_requested = False
         self.closed = False
         self.is_silent = False
+        #: An error that is being handled around `trio.run`, and so is the context of all others.
+        self.ambient_error: BaseException | None = None
         self._to_raise: list[tuple[str | None, BaseException]] = []
         self._outer: Outer | None = None
         self._host_path: str | None = None
@@ -185,8 +187,9 @@ class Record:
     def displaced(self, name: str, cancelled: BaseException) -> None:
         """Log the errors that our cancellation replaced; they may have been handled already."""
         for error in displaced_by(cancelled):
-            text = f"was cancelled while handling {one_line(describe(error))}"
-            self.log_service(logging.WARNING, name, "displaced_error", text, error)
+            if error is not self.ambient_error:
+                text = f"was cancelled while handling {one_line(describe(error))}"
+                self.log_service(logging.WARNING, name, "displaced_error", text, error)
 
     def exception(self) -> BaseException | None:
         """Return what the block must raise."""
