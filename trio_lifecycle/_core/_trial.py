@@ -79,6 +79,7 @@ class Trial:
             for holder in holders:
                 providers = holder.providers.items()
                 holder.take_values({key: new if each is old else each for key, each in providers})
+                holder.runtime.agenda.append(holder)  # it may be down, waiting for the old run
             stale.setdefault(_supervisor(old), []).extend(() if _is_same(old, new) else holders)
         stopping: dict[Supervisor, dict[Runner, None]] = {}
         for supervisor, holders in stale.items():

@@ -11,6 +11,10 @@ def sync(time, *members):
 
 
 LATE = Part("y", reloadable=True, callback="quick", fault="late", fault_runs=(1,))
+FAILS_IN_ITS_SECOND_RUN = Part(
+    "s0", reloadable=True, critical=False, restart_limit=2, start_time=1,
+    fault="crash", fault_runs=(1,), fault_time=1,
+)  # fmt: skip
 FOUND = {
     "a shutdown after the switch": Program(
         (Part("s0", reloadable=True, stop_time=0.5, callback="quick"),),
@@ -43,6 +47,10 @@ FOUND = {
             Call("reload", time=3),
             Call("remove", "a", time=15),
         ),
+    ),
+    "a switch while a holder waits for the old run's restart": Program(
+        (FAILS_IN_ITS_SECOND_RUN, Part("s1", needs=("s0",), start_time=0.5)),
+        calls=(Call("reload", time=4), Call("reload", time=3)),
     ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
