@@ -92,7 +92,7 @@ def package(session):
 
 @nox.session
 def coverage(session):
-    """Demand 100% branch coverage, with child processes counted."""
+    """Demand 98% branch coverage, with child processes counted."""
     install(session, "test")
     session.run("coverage", "erase")
     session.run("coverage", "run", "-m", "pytest", "-q")

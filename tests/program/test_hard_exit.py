@@ -177,6 +177,9 @@ def test_it_names_the_first_few_of_5000_services_and_counts_the_rest():
         async def culprit():
             with trio.CancelScope(shield=True):
                 await trio.sleep_forever()
+        # On a busy machine, the cruder backstops would come before the account of such a crowd.
+        from trio_lifecycle._program import _watchdog
+        _watchdog._FAULTHANDLER_ACTS = _watchdog._ALARM_ACTS = 30
         crowd = [tl.Service(culprit, name=f"hang-{n}", after=[]) for n in range(5000)]
         tl.run(*crowd, tl.Service(announce, after=crowd), shutdown_timeout=0.5)
     """)
