@@ -254,6 +254,8 @@ class Runner(Standing):
         """Tell whether its policy still allows a restart, though it is meant to stop."""
         if not self._has_such_a_policy() or self._has_had_last_turn():
             return False
+        if self.phase is DOWN and self._owed is _Owed.AT_ANY_TURN:
+            return False  # a job's last result has yet to be closed, and a new run would lose it
         if self._last_turn is None:
             return True
         # A run that is only going to be cancelled could not finish any backlog.

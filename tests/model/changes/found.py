@@ -52,6 +52,15 @@ FOUND = {
         (FAILS_IN_ITS_SECOND_RUN, Part("s1", needs=("s0",), start_time=0.5)),
         calls=(Call("reload", time=4), Call("reload", time=3)),
     ),
+    "a shutdown before the turn of a job that is to restart": Program(
+        (Part("s0", "job", restart_limit=1, during_shutdown=True, callback="quick"), GROUP),
+        calls=(
+            sync(1, Part("b", needs=("s0",))),
+            Call("restart", "s0", time=1, pause=2),
+            Call("restart", pause=4),
+        ),
+        stop_after=6,
+    ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
         calls=(sync(0.5, Part("a", reloadable=True)), Call("reload", time=1), sync(2, Part("a"))),
