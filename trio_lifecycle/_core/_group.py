@@ -144,20 +144,23 @@ class Group:
         _arguments.function("make", make)
         what = f"sync {self._runner.name!r}"
         self._check_allowed(what)
-        members, made, failed = self._members, [], []
+        members, made, failed, parts = self._members, [], [], []
         for name, settings in wanted.items():
             member = members.get(name)
             if member is None or member.settings is _NO_SETTINGS or member.settings != settings:
                 made.append(self._prepare(_call(make, name, settings), name, settings))
+            elif member.arrival is not None and not member.arrival.is_done:
+                parts.append(member.arrival)  # it matches only if that succeeds
             elif member.place is not None and member.place.runner.has_given_up:
                 failed.append(member.place)
         self._check_allowed(what)  # `make` may have called stop()
         removals = [self._remove(name) for name in list(members) if name not in wanted]
-        parts = [restart(self._changes, place, only_if_failed=True) for place in failed]
+        parts += [restart(self._changes, place, only_if_failed=True) for place in failed]
         for new in made:
             old = members.get(new.name)
             if old is not None and old.can_stand_beside(new):
-                parts.append(replace(self._supervisor, old, new, self._update))
+                old.arrival = replace(self._supervisor, old, new, self._update)
+                parts.append(old.arrival)
                 continue
             if old is not None:
                 removals.append(self._remove(new.name))
@@ -196,7 +199,8 @@ class Group:
         self._members[member.name] = member
         self._update(member)
         steps = join(self._supervisor, self._runner, member, partial(self._leave, member))
-        return self._changes.begin(f"add {member.spec.name!r}", steps)
+        member.arrival = self._changes.begin(f"add {member.spec.name!r}", steps)
+        return member.arrival
 
     def _update(self, member: Member) -> None:
         self._services[member.name] = member.services[-1]

@@ -26,7 +26,8 @@ class Member:
     """A member as its group knows it, from the moment that it is asked for."""
 
     __slots__ = (
-        "is_removed", "name", "node", "place", "services", "settings", "settings_in_force", "spec",
+        "arrival", "is_removed", "name", "node", "place", "services", "settings",
+        "settings_in_force", "spec",
     )  # fmt: skip
 
     def __init__(
@@ -42,6 +43,8 @@ class Member:
         #: It has none while it waits for an earlier member of that name to end.
         self.place: Place[Runner] | None = None
         self.is_removed = False
+        #: The last change that was to add or replace it.
+        self.arrival: Change[None] | None = None
 
     def can_stand_beside(self, new: "Member") -> bool:
         is_up = self.place is not None and self.place.runner.is_up

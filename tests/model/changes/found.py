@@ -15,6 +15,7 @@ FAILS_IN_ITS_SECOND_RUN = Part(
     "s0", reloadable=True, critical=False, restart_limit=2, start_time=1,
     fault="crash", fault_runs=(1,), fault_time=1,
 )  # fmt: skip
+FAILS_TO_START = Part("b", start_time=0.5, fault="start", fault_runs=(0, 1))
 FOUND = {
     "a shutdown after the switch": Program(
         (Part("s0", reloadable=True, stop_time=0.5, callback="quick"),),
@@ -60,6 +61,9 @@ FOUND = {
             Call("restart", pause=4),
         ),
         stop_after=6,
+    ),
+    "a second sync while a member fails to start": Program(
+        (GROUP,), calls=(sync(0.5, FAILS_TO_START), sync(1, FAILS_TO_START)), seed=27554
     ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
