@@ -178,7 +178,8 @@ def _waits_for(target: Runner, other: Runner) -> bool:
         return False
     if target.phase not in (PENDING, DOWN) or target.is_spawned:
         return False
-    return other.node.rank < target.node.rank or (bool(other.waves) and not target.is_provided_for)
+    # A stop that is under way may hold up a provider of the target, or anything before it.
+    return other.node.rank < target.node.rank or bool(other.waves)
 
 
 def _watch(what: Runner | Change[Any], watcher: Mover) -> None:

@@ -16,6 +16,10 @@ FAILS_IN_ITS_SECOND_RUN = Part(
     fault="crash", fault_runs=(1,), fault_time=1,
 )  # fmt: skip
 FAILS_TO_START = Part("b", start_time=0.5, fault="start", fault_runs=(0, 1))
+HOLDER = Part(
+    "b", needs=("s0",), reloadable=True, start_time=0.5, stop_time=0.5, callback="quick",
+    fault="late", fault_runs=(2,), fault_time=2,
+)  # fmt: skip
 FOUND = {
     "a shutdown after the switch": Program(
         (Part("s0", reloadable=True, stop_time=0.5, callback="quick"),),
@@ -64,6 +68,10 @@ FOUND = {
     ),
     "a second sync while a member fails to start": Program(
         (GROUP,), calls=(sync(0.5, FAILS_TO_START), sync(1, FAILS_TO_START)), seed=27554
+    ),
+    "a sync from a holder that keeps the gate closed": Program(
+        (Part("s0", restart_limit=2, fault="crash", fault_runs=(0, 1), fault_time=0.5), GROUP),
+        calls=(sync(1, HOLDER), Call("sync", members=(Part("a"), HOLDER), caller="g/b")),
     ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),

@@ -189,7 +189,9 @@ class Judge:
             if not run.is_on_trial:
                 continue
             assert run.unit.part.reloadable
-            if run.shown is not NEVER:
+            # A job that the switch restarts has its value on offer only once its callback is due.
+            is_closing = any(each.began.time == run.shown.time for each in run.callbacks)
+            if run.shown is not NEVER and not (run.unit.part.is_job and is_closing):
                 events = [line.event for line in self.stage.log[: run.lines_before]]
                 switches[events.count("reloading")].add(run.shown.step)
             if self.is_rejected(run):
