@@ -1,4 +1,3 @@
-import gc
 import logging
 import math
 import socket
@@ -18,24 +17,7 @@ from .candidate import Candidate, descriptors, lead_once, until, until_degraded
 from .contest import FOREVER, ask
 from .proxy import Proxy
 
-pytestmark = [
-    linux_only,
-    needs_redis,
-    # When it cannot connect, coredis leaves its queues unclosed. They hold nothing but memory.
-    pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning"),
-]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def collect_while_that_warning_is_ignored():
-    yield
-    gc.collect()
-
-
-@pytest.fixture(autouse=True)
-def let_go_of_logged_errors(caplog):
-    yield
-    caplog.get_records("call").clear()
+pytestmark = [linux_only, needs_redis]
 
 
 @pytest.mark.parametrize(
