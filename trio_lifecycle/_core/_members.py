@@ -129,7 +129,8 @@ class Removal:
                     runner.aside = None
             raise
         for runner in self._runners:
-            if runner.run.is_busy:
+            # A run that was replaced earlier has had its turn, and may be hanging still.
+            if any(each.run.is_busy for each in (runner, *runner.place.others)):
                 self.tally.add_loss(runner.name, "", abandoned=True)
         record.log_service(logging.INFO, self._name, "removed", "has been removed")
         return self.report()

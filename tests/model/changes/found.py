@@ -73,6 +73,16 @@ FOUND = {
         (Part("s0", restart_limit=2, fault="crash", fault_runs=(0, 1), fault_time=0.5), GROUP),
         calls=(sync(1, HOLDER), Call("sync", members=(Part("a"), HOLDER), caller="g/b")),
     ),
+    "a removal while a replaced run still hangs": Program(
+        (GROUP,),
+        calls=(
+            sync(0.5, Part("b", reloadable=True)),
+            sync(1, Part("b", reloadable=True, callback="hangs")),
+            sync(1, Part("b", reloadable=True, use_time=50, fault="crash", fault_runs=(0, 1))),
+            Call("remove", "b", time=15),
+        ),
+        seed=61090,
+    ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
         calls=(sync(0.5, Part("a", reloadable=True)), Call("reload", time=1), sync(2, Part("a"))),
