@@ -273,7 +273,7 @@ MUTANTS = [
            "shield=True):\n            try:", "):\n            try:",
            "adapters/test_leader abandoned_work"),
     Mutant("a new leader looks for a trigger once more", "adapters/_campaign",
-           "if self._is_over:\n                dismiss", "if False:\n                dismiss",
+           "if self._is_over:\n                tenant", "if False:\n                tenant",
            "adapters/test_leader overtakes"),
 ]
 # fmt: on

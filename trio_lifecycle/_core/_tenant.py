@@ -20,6 +20,10 @@ class Tenant:
         self._supervisor = app._supervisor
         self._supervisor.is_tenant = True
 
+    @property
+    def is_evicted(self) -> bool:
+        return self._supervisor.is_evicted
+
     def stop(self, cause: Shutdown) -> None:
         """Stop it in order, for its host's reason."""
         self._supervisor.stopper.trigger(cause)

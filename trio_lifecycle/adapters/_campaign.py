@@ -98,21 +98,15 @@ class Campaign:
 
     async def _lead(self, holder: Controller) -> bool:
         value = holder.value(self._lock)
-        is_dismissed = False
 
         async def gate(task_status: trio.TaskStatus[object]) -> None:
             # The trigger may fall in the few steps between taking the lock and this.
             if self._is_over:
-                dismiss("the shutdown came first")
+                tenant.evict("the shutdown came first")
             else:
                 self._log(logging.INFO, "leading", "has the lock, and leads")
                 task_status.started(value)
             await trio.sleep_forever()
-
-        def dismiss(why: str) -> None:
-            nonlocal is_dismissed
-            is_dismissed = True
-            tenant.evict(why)
 
         async def watch() -> None:
             with holder.token.scope():
@@ -120,7 +114,7 @@ class Campaign:
                 assert self._turn.cause is not None
                 tenant.stop(self._turn.cause)
                 await trio.sleep_forever()
-            dismiss("the lock was lost")
+            tenant.evict("the lock was lost")
 
         subtree = self._make_subtree(Service(gate))
         tenant = Tenant(subtree)
@@ -132,10 +126,12 @@ class Campaign:
                 await subtree.wait_unwound()
             nursery.cancel_scope.cancel()
         result.unwrap()
+        if tenant.is_evicted:
+            return False
         # An interrupted start is no loss elsewhere, since it shows. Here the program was ready.
-        for name in () if is_dismissed else tenant.unfinished_jobs():
+        for name in tenant.unfinished_jobs():
             self._turn.note_cut_short(f"it was stopped before its job {name!r} had finished")
-        return not is_dismissed
+        return True
 
     def _reached(self) -> None:
         if self._trouble is not None:
@@ -146,9 +142,8 @@ class Campaign:
     def _note_failure(self, error: BaseException, *, was_taken: bool) -> None:
         why = one_line(describe(error))
         if was_taken:
-            text = "has lost its lock, or could not release it" if self._is_over else None
-            text = text or "has lost its lock, and stands by"
-            self._log(logging.WARNING, "lock_lost", f"{text}: {why}")
+            what = "or could not release it" if self._is_over else "and stands by"
+            self._log(logging.WARNING, "lock_lost", f"has lost its lock, {what}: {why}")
             return
         self._failures += 1
         if self._trouble is None:  # one line for each outage, however long
