@@ -1,6 +1,5 @@
 """The control socket, and the commands that use it, on a plain program and on a master."""
 
-import io
 import json
 import os
 import signal
@@ -12,19 +11,17 @@ import time
 from contextlib import (
     asynccontextmanager,
     contextmanager,
-    redirect_stderr,
-    redirect_stdout,
     suppress,
 )
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle._command._cli import main
 from trio_lifecycle.adapters import control_socket
+
+from . import in_process
 
 PATH = "app.sock"
 STATUS = b'{"version": 1, "command": "status"}\n'
@@ -368,20 +365,8 @@ def tidy(code, out, err):
 
 
 def command(name, *words):
-    """Run the command in this process, which saves starting an interpreter."""
-    out, err = io.StringIO(), io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["trio-lifecycle", name, "--timeout=40", PATH, *words]),
-        redirect_stdout(out),
-        redirect_stderr(err),
-        pytest.raises(SystemExit) as caught,
-    ):
-        main()
-    code = caught.value.code
-    if isinstance(code, str):  # the interpreter would print this, and exit with 1
-        print(code, file=err)
-        code = 1
-    return tidy(code, out.getvalue(), err.getvalue())
+    done = in_process.command(name, "--timeout=40", PATH, *words)
+    return tidy(done.returncode, done.stdout, done.stderr)
 
 
 either = pytest.mark.parametrize("workers", [0, 2], ids=["plain", "master"])

@@ -1,17 +1,14 @@
 """A user's mistake gets one clear line and a non-zero status, with no traceback of ours."""
 
-import io
 import os
 import socket
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from trio_lifecycle._command._cli import main
+from .in_process import command
 
 PRELUDE = """
 import trio, trio_lifecycle as tl
@@ -26,23 +23,6 @@ def _in_a_directory_of_its_own(tmp_path, monkeypatch):
 
 def python(*words):
     return subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=50)
-
-
-def command(*words):
-    """Run the command in this process, which saves starting an interpreter."""
-    out, err = io.StringIO(), io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["trio-lifecycle", *words]),
-        redirect_stdout(out),
-        redirect_stderr(err),
-        pytest.raises(SystemExit) as caught,
-    ):
-        main()
-    code = caught.value.code
-    if isinstance(code, str):  # the interpreter would print this, and exit with 1
-        print(code, file=err)
-        code = 1
-    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
 
 
 def only_line(done, status):
