@@ -1,9 +1,10 @@
 """One run of a service: its task, and how its function is called."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
+from contextlib import AbstractAsyncContextManager
 from types import CoroutineType, MappingProxyType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import trio
 from trio.lowlevel import Task, disable_ki_protection, enable_ki_protection
@@ -38,6 +39,16 @@ class Launcher(Protocol):
     def note_cut_short(self, why: str) -> None: ...
 
 
+class End(NamedTuple):
+    """How a function of the user's ended."""
+
+    result: object = None
+    #: Whether the cancellation that ended it was ours.
+    was_cancelled: bool = False
+    error: BaseException | None = None
+
+
+_PLAINLY_CANCELLED = End(was_cancelled=True)
 _NO_SUBTREES: Mapping[Subtree, None] = MappingProxyType({})
 
 
@@ -92,16 +103,25 @@ class Run:
         return [task for task in tasks if isinstance(task, Task)]
 
     def begin(self, now: float) -> Task:
-        """Make the current task this run's, and return it."""
+        """Make the current task this run's, inside its scope, and return it."""
         launcher = self._launcher
         self.task = trio.lowlevel.current_task()
-        self.scope = trio.CancelScope()
+        self.scope = trio.CancelScope().__enter__()
         self.started_at = now
         if launcher.spec.takes_token:
             self.token = StopToken(launcher.note_cut_short)
         if launcher.spec.kind == "resource":
             self._may_leave = trio.Event()
         return self.task
+
+    def end(self) -> RuntimeError | None:
+        """Undo `begin`. Return Trio's complaint, if the function left a cancel scope open."""
+        self.task = None
+        try:
+            self.scope.__exit__(None, None, None)
+        except RuntimeError as misnested:
+            return misnested
+        return None
 
     @enable_ki_protection
     def started(self, value: object = None) -> None:
@@ -125,52 +145,56 @@ class Run:
         assert isinstance(self.subtrees, dict)
         del self.subtrees[subtree]
 
-    def _arguments(self, needs: Mapping[str, object]) -> dict[str, object]:
-        arguments: dict[str, object] = (
-            {"task_status": self} if self._launcher.spec.takes_status else {}
-        )
+    # These three turn off the protection from Ctrl-C, which would pass down into the service.
+
+    @disable_ki_protection
+    def call(self, needs: Mapping[str, object]) -> Awaitable[object]:
+        """Call the function, and return what to await."""
+        spec = self._launcher.spec
+        arguments: dict[str, object] = {"task_status": self} if spec.takes_status else {}
         if self.token is not None:
             arguments["stop_token"] = self.token
         if needs:
             arguments.update(needs)
-        return arguments
-
-    @disable_ki_protection  # or protection from Ctrl-C would pass down into the service
-    async def call(self, needs: Mapping[str, object]) -> object:
-        spec = self._launcher.spec
-        running = spec.fn(**self._arguments(needs))
+        running = spec.fn(**arguments)
         if self._may_leave is not None:
             if not hasattr(running, "__aenter__"):
                 raise TypeError(
                     f"resource {spec.name!r} needs an async context manager, but got {running!r}"
                 )
-            async with running as value:
-                self.started(value)
-                await self._may_leave.wait()
-            return None
+            return self._hold(running, self._may_leave)
         if type(running) is not CoroutineType and not inspect.isawaitable(running):
             hint = "use resource()" if hasattr(running, "__aenter__") else "write `async def`"
             raise TypeError(
                 f"{spec.name!r} is not an async function, it returned {running!r}: {hint}, "
                 "or for blocking code use adapters.thread()"
             )
+        return self._await(running)
+
+    @disable_ki_protection
+    async def _hold(self, manager: AbstractAsyncContextManager[object], until: trio.Event) -> None:
+        async with manager as value:
+            self.started(value)
+            await until.wait()
+
+    @staticmethod
+    @disable_ki_protection
+    async def _await(running: Awaitable[object]) -> object:
         return await running
 
 
-def sift(
-    raised: BaseException, scope: trio.CancelScope, owner: Owner
-) -> tuple[bool, BaseException | None]:
-    """Tell whether we cancelled the code that `raised`, and return its real error if it has one."""
+def sift(raised: BaseException, scope: trio.CancelScope, owner: Owner) -> End:
+    """Tell whether we cancelled the code that `raised`, and find its real error if it has one."""
     if type(raised) is trio.Cancelled and raised.__context__ is None and scope.cancel_called:
-        return True, None  # the usual way to end
+        return _PLAINLY_CANCELLED  # the usual way to end
     cancelled, error = split_cancelled(raised)
     if cancelled is None:
-        return False, error
+        return End(error=error)
     owner.runtime.record.displaced(owner.name, cancelled)
     if error is None and not scope.cancel_called:
         error = RuntimeError(f"{owner.name!r} raised a Cancelled that was not meant for it")
         error.__cause__ = cancelled
-    return scope.cancel_called, error
+    return End(was_cancelled=scope.cancel_called, error=error)
 
 
 def returned_early(name: str, spec: Spec) -> RuntimeError:

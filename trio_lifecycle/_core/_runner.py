@@ -17,7 +17,7 @@ from .._rules._machine import GIVEN_UP, IN_GOOD_STANDING, TABLE, Action, Cue, Ph
 from .._rules._order import Node, Wave
 from ._live import Users
 from ._place import Place
-from ._run import Run, not_ready_in_time, returned_early, sift
+from ._run import End, Run, not_ready_in_time, returned_early, sift
 from ._standing import DOWN, NOBODY, PENDING, RETURNED, Overseer, Standing
 from ._turn import Limits, Turn, limits_for
 
@@ -121,24 +121,21 @@ class Runner(Standing):
         self.is_spawned = False
         # Much can happen between a spawn and its first step.
         if self._may_launch() and (not self.providers or self.is_provided_for):
-            needs = self._needs() if self.providers or self.lives else NOBODY
-            run = self._begin_run()
-            result, cancelled, error = None, False, None
+            self._begin_run()
+            # This frame lasts as long as the service, so it keeps as few locals as it can.
             try:
-                with run.scope:
-                    try:
-                        result = await run.call(needs)
-                    except BaseException as raised:
-                        cancelled, error = sift(raised, run.scope, self)
-            except RuntimeError as misnested:  # it left a cancel scope open
-                error = misnested
-            self._end_run(result, cancelled, error)
+                end = End(await self.run.call(self._needs()))
+            except BaseException as raised:
+                end = sift(raised, self.run.scope, self)
+            self._end_run(end)
         self.runtime.settle(self)
 
     def _needs(self) -> Mapping[str, object]:
+        if not (self.providers or self.lives):
+            return NOBODY
         return {keyword: each.value for keyword, each in self.providers.items()} | dict(self.lives)
 
-    def _begin_run(self) -> Run:
+    def _begin_run(self) -> None:
         spec, runtime = self.spec, self.runtime
         if self.phase is DOWN:
             self.run = Run(self)
@@ -157,7 +154,6 @@ class Runner(Standing):
             runtime.alarms.set(self, now + spec.start_timeout)
         if self._last_turn is not None:  # it is launched in its turn, so its token fires at once
             runtime.settle(self)
-        return run
 
     def on_ready(self, run: Run, value: object) -> None:
         self._take_value(value)
@@ -190,22 +186,22 @@ class Runner(Standing):
 
     # Ending
 
-    def _end_run(self, result: object, cancelled: bool, error: BaseException | None) -> None:
+    def _end_run(self, end: End) -> None:
         spec, run = self.spec, self.run
         assert run.task is not None
         del self.runtime.owners[run.task]
-        run.task = None
+        error = run.end() or end.error
         if spec.start_timeout < inf:
             self.runtime.alarms.clear(self)
         if error is not None and spec.kind == "resource" and is_a(error, Interrupted):
             error = None  # a subtree that ended by itself has simply returned
         if error is not None:
             self._crash(error)
-        elif cancelled:
+        elif end.was_cancelled:
             if spec.main:
                 self._note_main_cancelled()
         elif spec.kind == "job" or (spec.main and run.turn is None):
-            self._finish(result)
+            self._finish(end.result)
         elif self.phase in IN_GOOD_STANDING and not self.is_ending:
             self._crash(returned_early(self.name, spec))
         self._wind_up()
@@ -232,7 +228,7 @@ class Runner(Standing):
         self.fail(error)
 
     def on_callback_ended(self, raised: BaseException | None, scope: trio.CancelScope) -> None:
-        if raised is not None and (error := sift(raised, scope, self)[1]) is not None:
+        if raised is not None and (error := sift(raised, scope, self).error) is not None:
             if self.is_ending:  # another run would not make this good
                 self._last_turn = Limits(-inf, -inf)
             self.fail(error)

@@ -38,9 +38,10 @@ class Order:
         depth = self.levels if is_stacked else 0
         for other in named:
             depth = max(depth, other.depth + 1)
-        if depth == self.levels:
-            self.levels += 1
         self._count += 1
+        if depth == self.levels:
+            # In a plain stack the two numbers are equal, and can be one object.
+            self.levels = self._count if depth + 1 == self._count else depth + 1
         return Node(self._count, is_stacked, named, depth)
 
 
