@@ -172,7 +172,7 @@ class _Caller:
 
 def _waits_for(target: Runner, other: Runner) -> bool:
     """Tell whether `target` may be unable to move on until `other` has started or stopped."""
-    if other is target or any(other in wave.left for wave in target.waves):
+    if other is target or _stops_after(target, other):
         return True
     if other.runtime is not target.runtime or (other.is_up and not other.waves):
         return False
@@ -180,6 +180,19 @@ def _waits_for(target: Runner, other: Runner) -> bool:
         return False
     # A stop that is under way may hold up a provider of the target, or anything before it.
     return other.node.rank < target.node.rank or bool(other.waves)
+
+
+def _stops_after(target: Runner, other: Runner) -> bool:
+    """Tell whether they are in one wave, or in waves that are linked by shared runners."""
+    todo = list(target.waves) if other.waves else []
+    seen = set(todo)
+    while todo:
+        wave = todo.pop()
+        if other in wave.left:
+            return True
+        todo += (further := {each for runner in wave.left for each in runner.waves} - seen)
+        seen |= further
+    return False
 
 
 def _watch(what: Runner | Change[Any], watcher: Mover) -> None:

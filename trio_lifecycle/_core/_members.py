@@ -65,7 +65,9 @@ def join(
     what = f"add {name!r}"
     try:
         while (namesake := supervisor.roster.named(name)) is not None and not member.is_removed:
-            yield namesake.runner
+            # Its last run may be gone already, while one that it replaced is still stopping.
+            is_gone = namesake.runner not in supervisor.roster.runners
+            yield namesake.others[0] if is_gone else namesake.runner
         supervisor.changes.check_allowed(what)
         if member.is_removed or group.is_leaving:
             raise Unavailable(f"cannot {what}: it has been removed")

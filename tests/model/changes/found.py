@@ -83,6 +83,25 @@ FOUND = {
         ),
         seed=61090,
     ),
+    "a finished job whose provider falls with its own": Program(
+        (
+            Part("s0", critical=False, fault="crash", fault_time=0.5),
+            Part("s1", needs=("s0",), critical=False),
+            Part("s2", "job", needs=("s1",), callback="slow"),
+        )
+    ),
+    "a sync from a run that a job has replaced": Program(
+        (GROUP,),
+        calls=(
+            sync(0.5, Part("a", reloadable=True)),
+            sync(2, Part("a", "job", reloadable=True)),
+            Call("sync", members=(Part("a"),), caller="g/a", where="stopping"),
+        ),
+    ),
+    "a reload from a holder's holder, in a restart": Program(
+        (PROVIDER, Part("s1", needs=("s0",)), Part("s2", needs=("s1",))),
+        calls=(Call("restart", "s1", time=1), Call("reload", caller="s2", where="stopping")),
+    ),
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
         calls=(sync(0.5, Part("a", reloadable=True)), Call("reload", time=1), sync(2, Part("a"))),
