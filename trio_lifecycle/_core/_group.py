@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
@@ -46,11 +45,11 @@ async def _serve(task_status: trio.TaskStatus["Group"]) -> None:
     await trio.sleep_forever()
 
 
-@dataclass
 class _Kept:
     """A group stays the same object through a restart, since its members do too."""
 
-    group: "Group"
+    def __init__(self, group: "Group") -> None:
+        self.group = group
 
     def close(self) -> None:
         pass

@@ -53,7 +53,8 @@ class Options(TypedDict, total=False):
     reloadable: bool
 
 
-@dataclass(slots=True)  # never changed, but `frozen` would triple the cost of making one
+# It is never changed, but `frozen` would triple the cost of making one.
+@dataclass(slots=True, eq=False, repr=False)
 class Spec:
     """A service's checked arguments, with the defaults worked out."""
 
