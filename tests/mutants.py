@@ -275,6 +275,12 @@ MUTANTS = [
     Mutant("a new leader looks for a trigger once more", "adapters/_campaign",
            "if self._is_over:\n                tenant", "if False:\n                tenant",
            "adapters/test_leader overtakes"),
+    Mutant("a caller in a linked wave is let go", "_core/_changes",
+           "todo += (further := {each for", "list(further := {each for",
+           "model/test_model holder"),
+    Mutant("a newcomer waits for a replaced run", "_core/_members",
+           "namesake.others[0] if is_gone else namesake.runner", "namesake.runner",
+           "model/test_model replaced"),
 ]
 # fmt: on
 
