@@ -281,6 +281,9 @@ MUTANTS = [
     Mutant("a newcomer waits for a replaced run", "_core/_members",
            "namesake.others[0] if is_gone else namesake.runner", "namesake.runner",
            "model/test_model replaced"),
+    Mutant("a recalled run is not the outcome of a change", "_core/_restart",
+           "runner.phase in _CAME_UP", "run.ready_at is not None",
+           "core/change/test_restart was_recalled"),
 ]
 # fmt: on
 

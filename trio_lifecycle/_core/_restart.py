@@ -14,6 +14,7 @@ from ._runner import Runner
 from ._waves import recall_holders, restart_apart
 
 _STEPS_FOR_A_HOLDER = 6
+_CAME_UP = Phase.RUNNING, Phase.FINISHING, Phase.FINISHED
 
 
 def restart(
@@ -43,7 +44,9 @@ def until_ready(place: Place[Runner], what: str, old: Run | None) -> Steps[BaseE
             return place.last_error
         if run is not old and run.error is not None:
             return run.error
-        if (run is not old and run.ready_at is not None) or (runner.is_up and not runner.waves):
+        # A run that announces itself after it was recalled or told to stop never comes up.
+        has_come_up = run is not old and runner.phase in _CAME_UP
+        if has_come_up or (runner.is_up and not runner.waves):
             return None
         refuse_if_removed(runner, what)
         yield runner

@@ -6,7 +6,7 @@ import trio
 import trio_lifecycle as tl
 from trio_lifecycle import Trigger
 
-from ...helpers import explored, logged, steady
+from ...helpers import explored, hang, logged, steady
 from .parts import calls, now, numbered, outcome, states, subtree
 
 
@@ -257,3 +257,19 @@ async def test_one_that_has_given_up_is_revived_only_once_it_has_stopped():
         seen = states(app), holder.given[-1] == {"db": app.value(db)}
     assert seen == ({"db": "running", "holder": "running"}, True)
     assert holder.times("launched")[2] >= 4
+
+
+@pytest.mark.parametrize("verb", ["restart", "add"])
+@explored(5)
+async def test_a_run_that_gets_ready_only_after_it_was_recalled_is_not_the_outcome(verb):
+    async def connect(db, *, task_status):
+        await hang(2)  # its provider crashes meanwhile
+        task_status.started(db)
+        await trio.sleep_forever()
+
+    db = numbered("db", dies={1: 1 if verb == "add" else 3}, restart=steady())
+    holder, group = tl.Service(connect, needs={"db": db}), tl.group()
+    async with tl.lifecycle(db, group, *[holder] * (verb == "restart")) as app:
+        await (app.restart(holder) if verb == "restart" else app.value(group).add(holder))
+        value = app.value(holder)
+    assert value == 2

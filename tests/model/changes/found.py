@@ -16,6 +16,7 @@ FAILS_IN_ITS_SECOND_RUN = Part(
     fault="crash", fault_runs=(1,), fault_time=1,
 )  # fmt: skip
 FAILS_TO_START = Part("b", start_time=0.5, fault="start", fault_runs=(0, 1))
+SLOW_SUBTREE = Part("a", "subtree", needs=("s0",), inner=(Part("y", start_time=0.5),))
 HOLDER = Part(
     "b", needs=("s0",), reloadable=True, start_time=0.5, stop_time=0.5, callback="quick",
     fault="late", fault_runs=(2,), fault_time=2,
@@ -105,5 +106,17 @@ FOUND = {
     "a replacement while an old run waits": Program(
         (GROUP, Part("s0", reloadable=True, stop_time=3)),
         calls=(sync(0.5, Part("a", reloadable=True)), Call("reload", time=1), sync(2, Part("a"))),
+    ),
+    "a restart whose new run gets ready as its provider crashes": Program(
+        (
+            Part("s0", restart_limit=1, fault="crash", fault_time=1),
+            GROUP,
+            Part("s1", in_line=False),
+        ),
+        calls=(
+            Call("sync", members=(SLOW_SUBTREE,), time=0.5, cancel_after=3),
+            Call("restart", "g/a", time=0.5),
+        ),
+        seed=4938,
     ),
 }
