@@ -44,8 +44,8 @@ class Plan:
         url = httpx.URL(self.url)
         if url.scheme not in ("http", "https") or not url.host:
             raise ValueError(f"url must be an HTTP URL, not {self.url!r}")
-        if not 0 < self.rate <= 1000:
-            raise ValueError(f"rate must be above 0 and at most 1000, not {self.rate!r}")
+        if not (isinstance(self.rate, int | float) and 0 < self.rate <= 1000):
+            raise ValueError(f"rate must be a number above 0 and at most 1000, not {self.rate!r}")
 
 
 Plans = dict[str, Plan]
@@ -54,7 +54,7 @@ Plans = dict[str, Plan]
 async def read_plans() -> Plans:
     """Check everything here, where an error still fails the reload or the deploy."""
     plans = {}
-    for name, table in tomllib.loads(await TENANTS.read_text("utf-8")).items():
+    for name, table in tomllib.loads(await TENANTS.read_text("utf-8-sig")).items():
         try:
             if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
                 raise ValueError("a name may have only letters, digits, _ and -")

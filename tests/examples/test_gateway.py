@@ -216,11 +216,22 @@ def test_the_plumbing_is_under_25_lines():
     assert not after
 
 
-def test_the_sample_tenants_are_valid():
-    code = "import trio, webhooks; print(*trio.run(webhooks.read_plans))"
-    env = os.environ | {"TENANTS": "tenants.toml"}
-    names = subprocess.check_output([sys.executable, "-c", code], cwd=EXAMPLES, env=env, text=True)
-    assert names == "acme globex\n"
+def read_plans(path):
+    command = [sys.executable, "-c", "import trio, webhooks; print(*trio.run(webhooks.read_plans))"]
+    env = os.environ | {"TENANTS": str(path)}
+    return subprocess.run(command, cwd=EXAMPLES, env=env, text=True, capture_output=True)
+
+
+def test_the_sample_tenants_are_valid_also_as_windows_saves_them(tmp_path):
+    sample, copy = EXAMPLES / "tenants.toml", tmp_path / "tenants.toml"
+    copy.write_text(sample.read_text(), "utf-8-sig", newline="\r\n")
+    assert read_plans(sample).stdout == read_plans(copy).stdout == "acme globex\n"
+
+
+def test_a_rate_in_quotes_is_refused_with_its_cause(tmp_path):
+    path = tmp_path / "tenants.toml"
+    path.write_text('acme = {url = "http://127.0.0.1/", rate = "50"}')
+    assert "tenant 'acme': rate must be a number" in read_plans(path).stderr
 
 
 @needs_redis
