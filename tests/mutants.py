@@ -284,6 +284,18 @@ MUTANTS = [
     Mutant("a recalled run is not the outcome of a change", "_core/_restart",
            "runner.phase in _CAME_UP", "run.ready_at is not None",
            "core/change/test_restart was_recalled"),
+    Mutant("a job that cannot run again fails", "_core/_runner",
+           "self.overseer.fall_if_stranded(self)", "pass",
+           "core/change/test_stranded_jobs critical_one"),
+    Mutant("a stranded job waits for a revival", "_core/_failures",
+           "(revival := _revival_of(provider)) is not None", "False",
+           "core/change/test_stranded_jobs same_restart"),
+    Mutant("a stranded job hears of a refused revival", "_core/_failures",
+           "watch(revival, holder)", "pass",
+           "core/change/test_stranded_jobs refused"),
+    Mutant("a reload passes over a stranded job", "_core/_reload",
+           " and old.is_provided_for\n", "\n",
+           "core/change/test_stranded_jobs reload"),
 ]
 # fmt: on
 

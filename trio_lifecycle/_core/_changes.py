@@ -96,7 +96,7 @@ class Change(Generic[T]):
             if before is not None:
                 _unwatch(before, self)
             if self.awaited is not None:
-                _watch(self.awaited, self)
+                watch(self.awaited, self)
         if self.watchers:
             changes.runtime.agenda += self.watchers
         if self.runtimes:  # it may have been woken by the agenda of any of them
@@ -136,7 +136,7 @@ class _Caller:
     async def wait(self) -> None:
         watched: list[Runner | Change[Any]] = [self._change, *self._inside]
         for each in watched:
-            _watch(each, self)
+            watch(each, self)
         try:
             self.advance()
             await self._released.wait()
@@ -195,7 +195,7 @@ def _stops_after(target: Runner, other: Runner) -> bool:
     return False
 
 
-def _watch(what: Runner | Change[Any], watcher: Mover) -> None:
+def watch(what: Runner | Change[Any], watcher: Mover) -> None:
     watched = what if isinstance(what, Change) else what.place
     if watched.watchers is None:
         watched.watchers = {}

@@ -1,8 +1,11 @@
 """What a failure leads to: a restart, or giving up, for the service and for its holders."""
 
+from typing import Any
+
 from .._base._errors import first_exit, is_a
 from .._data._states import Shutdown, Trigger
 from .._rules._machine import Cue, Phase
+from ._changes import Change, watch
 from ._runner import Runner
 from ._stopper import Stopper
 from ._waves import is_finished_main, recall_holders, stop_for_now
@@ -84,6 +87,33 @@ def _falls_too(holder: Runner) -> bool:
         return False
     # A job whose work is done, and whose result nobody uses, is left in peace.
     return holder.phase is not Phase.FINISHED or bool(holder.holders) or holder.place.is_live
+
+
+def fall_if_stranded(holder: Runner, stopper: Stopper) -> None:
+    """Fail a job that was left in peace when a provider gave up, and is now due to run again."""
+    for provider in holder.providers.values():
+        if not provider.has_given_up:
+            continue
+        if (revival := _revival_of(provider)) is not None:
+            watch(revival, holder)  # it may yet be refused
+            continue
+        give_up(holder, provider_gave_up(holder.name, provider), stopper)
+        if not holder.is_ending:
+            _take_down_holders(holder, stopper)
+        return
+
+
+def _revival_of(fallen: Runner) -> Change[Any] | None:
+    """Return a change under way that may start it again, directly or through what it fell with."""
+    todo, seen = [fallen], {fallen}
+    while todo:
+        runner = todo.pop()
+        change: Change[Any] | None = runner.place.change
+        if change is not None and not change.is_done:
+            return change
+        todo += (further := {p for p in runner.providers.values() if p.has_given_up} - seen)
+        seen |= further
+    return None
 
 
 def provider_gave_up(name: str, provider: Runner) -> RuntimeError:

@@ -124,7 +124,9 @@ class _Reload:
                 if place.runner.spec.reloadable:
                     yield from self._until_free(place)
                     old = place.runner
-                    if old.is_up and not (old.is_ending or is_finished_main(old)):
+                    # A finished job stays up though a provider has given up, but cannot run again.
+                    can_run = old.is_up and old.is_provided_for
+                    if can_run and not (old.is_ending or is_finished_main(old)):
                         started.append(trial.add(place, old.spec, old.node))
                     else:
                         self._passed_over.append(place)

@@ -109,6 +109,8 @@ class Runner(Standing):
         if self.providers and not self.is_provided_for:
             if not self.spec.critical:  # or one optional service could block the start for good
                 self.open_gate()
+            if self.is_current and not self.is_ending:
+                self.overseer.fall_if_stranded(self)
         elif streak is not None and streak.backoff and self.runtime.now() < streak.due_at:
             turn_ends = inf if self._last_turn is None else self._last_turn.cancel_at
             self.runtime.alarms.set(self, min(streak.due_at, turn_ends))

@@ -127,6 +127,9 @@ class Supervisor:
     def fail(self, runner: Runner, error: BaseException, *, unhealthy: bool = False) -> None:
         _failures.fail(runner, error, self.stopper, unhealthy=unhealthy)
 
+    def fall_if_stranded(self, runner: Runner) -> None:
+        _failures.fall_if_stranded(runner, self.stopper)
+
     def drop(self, runner: Runner) -> None:
         self.roster.drop(runner)
 

@@ -119,4 +119,20 @@ FOUND = {
         ),
         seed=4938,
     ),
+    "a finished job whose provider waits for a member before it closes": Program(
+        (
+            Part("s0", critical=False, start_time=0.5, fault="crash", fault_time=1),
+            Part("s1", needs=("s0",), critical=False),
+            GROUP,
+            Part("s2", "constant", needs=("s1",), callback="quick"),
+        ),
+        calls=(sync(1, Part("b", needs=("s1",))),),
+    ),
+    "a finished job that must run again without a provider": Program(
+        (
+            Part("s0", restart_limit=1, fault="crash", fault_time=1),
+            Part("s1", critical=False, fault="crash"),
+            Part("s2", "constant", needs=("s0", "s1")),
+        )
+    ),
 }

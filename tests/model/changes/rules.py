@@ -169,7 +169,7 @@ class Judge:
     def check_order(self, run):
         for held in run.holds:
             closing = held.stopping
-            is_left_in_peace = run.unit.part.is_job and self.gave_up_at(held, closing)
+            is_left_in_peace = run.unit.part.is_job and self.gave_up_by(held, closing)
             if closing < held.failed and closing < NEVER and not is_left_in_peace:
                 done = run.closed if run.failed is NEVER else run.ended
                 in_order = done <= closing or self.is_out_of_time(run, closing)
@@ -181,10 +181,10 @@ class Judge:
                 assert self.is_out_of_time(run, closing), "a value was closed under its user"
                 assert self.is_named_as_lost(run), "a use() block was cut short silently"
 
-    def gave_up_at(self, run, moment):
+    def gave_up_by(self, run, moment):
         """Whether it fell with a provider, which the run itself cannot tell from a restart."""
         ours = (line for line in self.stage.log if line.path == run.unit.path)
-        return any(line.event == "error" and line.moment == moment for line in ours)
+        return any(line.event == "error" and run.began < line.moment <= moment for line in ours)
 
     def is_failing_inside(self, run, moment):
         return run.inner is not None and run.inner.triggered < moment
