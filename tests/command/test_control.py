@@ -277,6 +277,7 @@ async def db(task_status, stop_token):
         raise RuntimeError("could not flush " + ODD)
 
 async def settings(task_status, stop_token):
+    await held_by("hold-settings")
     if os.path.exists("bad-start"):
         raise ValueError("bad settings " + ODD)
     task_status.started()
@@ -460,6 +461,7 @@ def test_a_program_that_is_starting_answers_and_is_not_ready(workers):
     ("workers", "words", "hold", "awaited"),
     [
         (0, ["restart", "db"], "hold-start", "'db' is starting"),
+        (0, ["reload"], "hold-settings", "'settings': its new run is starting"),
         (0, ["stop"], "hold-stop", "'db' is stopping"),
         (1, ["reload"], "hold-start", "new worker 0: 'db' is starting"),
         (1, ["stop"], "hold-stop", "worker 0: 'db' is stopping"),

@@ -10,6 +10,7 @@ import pytest
 
 from ..program.scripts import is_gone, linux_only
 from .harness import Load, ask, ask_on, ask_web, connect, get, listening
+from .in_process import command
 
 pytestmark = [linux_only, pytest.mark.timeout(180)]
 
@@ -64,6 +65,17 @@ def test_no_client_sees_broken_code_and_the_old_workers_go_on(site):
     site.deploy("v3")
     assert ask(site.port()).release == "v3"
     site.stop()
+
+
+def test_the_status_shows_new_workers_that_are_still_importing(site):
+    site.release("v1")
+    site.start()
+    pending = site.deploy_until("import")
+    shown = command("status", str(site.folder / "control.sock")).stdout
+    site.let_go()
+    assert pending()["ok"]
+    site.stop()
+    assert shown.count("it has not called run() yet") == shown.count("new worker") == 2
 
 
 def test_an_old_worker_keeps_its_client_but_takes_no_new_one(site):

@@ -95,6 +95,14 @@ def test_a_missing_module():
     assert "Traceback" not in err
 
 
+def test_an_interpreter_that_has_been_removed():
+    code = "import sys, trio_lifecycle._command._cli as cli; sys.executable = './gone'; cli.main()"
+    done = python("-c", code, "serve", write("pass"))
+    assert done.returncode == 1
+    assert "cannot start: worker 0 could not be launched: " in done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_a_program_that_never_calls_run():
     line, err = failed_start("--workers=2", write("pass"))
     assert "without calling trio_lifecycle.run()" in line

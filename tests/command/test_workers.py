@@ -127,6 +127,24 @@ def test_unknown_fields_and_messages_are_ignored(site):
     assert "Traceback" not in site.log
 
 
+def test_a_worker_that_does_not_end_itself_is_killed_after_its_budget(site):
+    deaf = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
+    site.release("v1", deaf + FAKE.format(version=1, kinds=["hello", "running"]))
+    site.launch(workers=1)
+    site.expect_log("in service")
+    site.send(signal.SIGTERM)
+    assert site.finish() == 1
+    assert "worker 0 has outlasted its budget, and is killed" in site.log
+
+
+def test_output_with_no_end_of_line_is_passed_on(site):
+    site.release("v1", "import os, time; os.write(2, b'x' * 70_000); time.sleep(600)")
+    site.launch(workers=1)
+    site.expect_log("worker 0: xxx")
+    site.stop()
+    assert site.log.count("x") >= 70_000
+
+
 def test_a_new_set_that_is_late_is_stopped_and_the_old_goes_on(site):
     site.release("v1", FAKE.format(version=1, kinds=["hello", "running"]))
     site.launch("--start-timeout", "4", workers=1)

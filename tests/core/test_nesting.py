@@ -140,3 +140,18 @@ async def test_deeper_nesting_is_refused_at_once(levels):
     assert "nested 100 deep at most" in str(error)
     assert trio.current_time() == 0
     assert app.report.abandoned == ()
+
+
+@explored(5)
+async def test_a_lifecycle_in_a_stop_callback_is_no_subtree():
+    reports = []
+
+    async def flush():
+        async with tl.lifecycle(tl.job(lambda: trio.sleep(1), name="write")) as inner:
+            await trio.sleep(1)
+        reports.append(inner.report)
+
+    async with tl.lifecycle(tl.Service(trio.sleep_forever, stop=flush, graceful=False)) as app:
+        pass
+    [report] = reports
+    assert report.ending is tl.Ending.COMPLETED and report.clean and app.report.clean

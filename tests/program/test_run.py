@@ -287,7 +287,7 @@ def test_off_the_main_thread_it_says_so():
 def test_imports_need_no_extra_and_nothing_of_posix():
     code = """if True:
         import os, signal, socket, sys, trio
-        for extra in "hypercorn", "pytest", "pytest_trio", "prometheus_client":
+        for extra in "hypercorn", "pytest", "pytest_trio", "prometheus_client", "coredis":
             sys.modules[extra] = None
         del os.killpg, signal.SIGKILL, signal.SIGCONT, socket.AF_UNIX
         import trio_lifecycle, trio_lifecycle.adapters as adapters, trio_lifecycle.testing
@@ -296,7 +296,9 @@ def test_imports_need_no_extra_and_nothing_of_posix():
             lambda: adapters.asgi_server(print, None),
             lambda: adapters.probe_server(host="localhost", port=0),
             lambda: __import__("trio_lifecycle.prometheus"),
+            lambda: adapters.redis_lock("redis://127.0.0.1", "key"),
             lambda: adapters.process(["true"]),
+            lambda: adapters.file_lock("lock"),
         ):
             try:
                 use()
@@ -305,7 +307,5 @@ def test_imports_need_no_extra_and_nothing_of_posix():
         os.name = "posix"
     """
     out = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=30).splitlines()
-    assert ["[hypercorn]" in out[0], "[hypercorn]" in out[1], "[prometheus]" in out[2]] == [
-        True
-    ] * 3
-    assert "needs POSIX" in out[3]
+    causes = "[hypercorn]", "[hypercorn]", "[prometheus]", "[redis]", "needs POSIX", "needs flock"
+    assert [line for cause, line in zip(causes, out, strict=True) if cause not in line] == []

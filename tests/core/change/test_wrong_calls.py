@@ -106,6 +106,11 @@ BEFORE = {
         TypeError,
         "needs",
     ),
+    "override that is listed too": (
+        lambda: tl.lifecycle(DB, fake := numbered("fake"), overrides={DB: fake}),
+        ValueError,
+        "'fake'.*twice",
+    ),
     "overrides as a list": (lambda: tl.lifecycle(DB, overrides=[DB]), TypeError, "overrides"),
     "reloadable as text": (lambda: numbered("a", reloadable="no"), TypeError, "reloadable"),
     "during_shutdown as text": (lambda: tl.Restart(during_shutdown="no"), TypeError, "during_"),
