@@ -296,6 +296,9 @@ MUTANTS = [
     Mutant("a reload passes over a stranded job", "_core/_reload",
            " and old.is_provided_for\n", "\n",
            "core/change/test_stranded_jobs reload"),
+    Mutant("a caller behind a trial is let go", "_core/_changes",
+           "self._watch(target)", "pass",
+           "core/change/test_restart ahead_of_it"),
 ]
 # fmt: on
 

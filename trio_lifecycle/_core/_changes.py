@@ -32,6 +32,8 @@ class Changes:
         self.pending: dict[Change[Any], None] = {}
         #: The runners whose values are read through a `Live`.
         self.lived: dict[Runner, None] = {}
+        #: The runners that are on trial, and the changes that will decide on them.
+        self.on_trial: dict[Runner, Change[Any]] = {}
 
     def check_allowed(self, what: str) -> None:
         if self.countdown.is_ending:
@@ -125,37 +127,52 @@ class Change(Generic[T]):
 class _Caller:
     """A task that waits for a change, and is let go if the change comes to wait for that task."""
 
-    __slots__ = ("_change", "_inside", "_released", "_task")
+    __slots__ = ("_change", "_inside", "_released", "_task", "_watched")
 
     def __init__(self, change: Change[Any]) -> None:
         self._change = change
         self._task = trio.lowlevel.current_task()
         self._inside = [owner for owner in current_owners() if isinstance(owner, Runner)]
         self._released = trio.Event()
+        self._watched: dict[Runner | Change[Any], None] = {}
 
     async def wait(self) -> None:
-        watched: list[Runner | Change[Any]] = [self._change, *self._inside]
-        for each in watched:
-            watch(each, self)
+        self._watch(self._change)
+        for runner in self._inside:
+            self._watch(runner)
         try:
             self.advance()
             await self._released.wait()
         finally:
-            for each in watched:
+            for each in self._watched:
                 _unwatch(each, self)
+            self._released.set()  # it may still be on an agenda, and must watch nothing more
+
+    def _watch(self, what: Runner | Change[Any]) -> None:
+        self._watched[what] = None
+        watch(what, self)
 
     def advance(self) -> None:
-        if self._change.is_done or self._is_in_the_way():
+        if not self._released.is_set() and (self._change.is_done or self._is_in_the_way()):
             self._released.set()
 
     def _is_in_the_way(self) -> bool:
         if not (self._inside or self._change.changes.lived or self._change.runtimes):
             return False
         target: Runner | Change[Any] | None = self._change
-        while isinstance(target, Change):
-            target = target.awaited
-        if target is None:
-            return False
+        seen = set()
+        while target is not None and target not in seen:
+            seen.add(target)
+            if isinstance(target, Change):
+                target = target.awaited
+            elif self._holds_up(target):
+                return True
+            # A run on trial stays there for as long as its own change waits for anything.
+            elif (target := target.overseer.changes.on_trial.get(target)) is not None:
+                self._watch(target)
+        return False
+
+    def _holds_up(self, target: Runner) -> bool:
         for mine in self._inside:
             if _waits_for(target, mine):
                 return True

@@ -157,7 +157,7 @@ def replace(
 
     def steps() -> Steps[None]:
         nonlocal earlier
-        trial = Trial("it has been replaced", lambda: None)
+        trial = Trial(change, "it has been replaced", lambda: None)
         try:
             yield from wait_in_queue(place, earlier)
             earlier = None

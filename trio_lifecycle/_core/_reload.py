@@ -80,7 +80,7 @@ class _Reload:
             listener(is_beginning, error)
 
     def _reload(self) -> Steps[None]:
-        trial = Trial("a reload", self._wake)
+        trial = Trial(self.change, "a reload", self._wake)
         try:
             for awaited in self._try_all(trial):
                 if self._runtime.now() >= self._deadline:

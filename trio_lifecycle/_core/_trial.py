@@ -20,7 +20,8 @@ from ._waves import recall_holders, restart_apart, stop_for_good
 class Trial:
     """The new runs of a reload, or the one that replaces a member of a group."""
 
-    def __init__(self, reason: str, on_error: Callable[[], None]) -> None:
+    def __init__(self, change: Change[None], reason: str, on_error: Callable[[], None]) -> None:
+        self._change = change
         self._cause = Shutdown(Trigger.RESTART, reason)
         self._tally = Tally()
         self._tally.on_error = on_error
@@ -35,6 +36,7 @@ class Trial:
         roster = _supervisor(place.runner).roster
         new = self._new[place] = roster.add_beside(place, spec, node, self._new)
         new.aside = self._tally
+        new.overseer.changes.on_trial[new] = self._change
         new.runtime.agenda.append(new)
         return new
 
@@ -58,12 +60,12 @@ class Trial:
                     self.raise_error()
 
     def discard(self) -> None:
-        self._tally.on_error = None
+        self._end()
         self._retire([new for new in self._new.values() if not new.is_leaving], {})
 
     def switch(self) -> None:
         """Make every new run current, in one step."""
-        self._tally.on_error = None
+        self._end()
         # A member may have been removed meanwhile, or a subtree may have begun to stop.
         self._retire(
             [new for new in self._new.values() if new.is_ending and not new.is_leaving], {}
@@ -98,6 +100,11 @@ class Trial:
         for runner in reversed(self._leaving):
             while runner.waves:
                 yield runner
+
+    def _end(self) -> None:
+        self._tally.on_error = None
+        for new in self._new.values():
+            new.overseer.changes.on_trial.pop(new, None)
 
     def _retire(self, runners: list[Runner], first: dict[Supervisor, dict[Runner, None]]) -> None:
         self._leaving += runners

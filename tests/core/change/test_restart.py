@@ -273,3 +273,22 @@ async def test_a_run_that_gets_ready_only_after_it_was_recalled_is_not_the_outco
         await (app.restart(holder) if verb == "restart" else app.value(group).add(holder))
         value = app.value(holder)
     assert value == 2
+
+
+@explored(5)
+async def test_a_caller_is_let_go_when_the_reload_ahead_of_it_comes_to_wait_for_it():
+    returned_at = []
+
+    async def on_stop():
+        if not returned_at:
+            await app.restart(first)  # the reload has a new run of this on trial
+            returned_at.append(now())
+
+    first, second = numbered("first", reloadable=True), numbered("second", start=2, reloadable=True)
+    last = numbered("last", reloadable=True, stop=on_stop)
+    async with tl.lifecycle(first, second, last) as app, calls() as call:
+        call(app.reload)
+        call(app.restart, last, after=1)
+        await trio.sleep(60)
+    assert returned_at == [4] and app.report.clean
+    assert len(first.given) == 3

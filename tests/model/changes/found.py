@@ -135,4 +135,12 @@ FOUND = {
             Part("s2", "constant", needs=("s0", "s1")),
         )
     ),
+    "a restart behind a reload that waits for its caller": Program(
+        (Part("s1", reloadable=True), Part("s2", reloadable=True)),
+        calls=(
+            Call("reload", time=4),
+            Call("restart", "s2", time=4),
+            Call("restart", "s1", caller="s2", where="stopping"),
+        ),
+    ),
 }
