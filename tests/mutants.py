@@ -299,6 +299,9 @@ MUTANTS = [
     Mutant("a caller behind a trial is let go", "_core/_changes",
            "self._watch(target)", "pass",
            "core/change/test_restart ahead_of_it"),
+    Mutant("a client that has left is owed nothing", "adapters/_asgi/_connection",
+           " and not self.has_hung_up()\n", "\n",
+           "adapters/servers/test_draining has_left_is_not"),
 ]
 # fmt: on
 

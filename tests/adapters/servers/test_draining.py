@@ -1,5 +1,6 @@
 """Whoever got in is answered."""
 
+import os
 import re
 import socket
 import subprocess
@@ -395,3 +396,23 @@ async def test_a_server_in_a_subtree_says_close_from_the_start_of_the_outer_shut
     assert b"connection" not in before.headers
     assert (during.outcome, during.headers.get(b"connection")) == (OK, b"close")
     assert_not_held(app)
+
+
+@only("h2")
+async def test_a_client_that_has_left_is_not_taken_for_one_that_stopped_reading(wire):
+    site = Site()
+    async with hosting(site, wire.config()) as (app, url):
+        async with wire.connect(url) as connection:
+            await connection.start("/held")
+            await connection.ask()
+            await begin_turn(app)
+            sock = connection.stream.socket
+            while sock.is_readable():  # unread bytes would turn its close into a reset
+                await connection.read()
+            # With no checkpoint between these, the answer to the ping finds it gone.
+            connection.h2.ping(b"farewell")
+            os.write(sock.fileno(), connection.h2.data_to_send())
+            sock.close()
+        await trio.sleep(0.1)
+        site.go_on.set()
+    assert app.report.clean, str(app.report)

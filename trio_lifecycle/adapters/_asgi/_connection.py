@@ -64,7 +64,9 @@ class HttpConnection:
             return
         if self._site.server.draining.is_set() or self._site.server.token.cancelled:
             losses = self._site.server.losses
-            if self._write_lock.locked() or self._is_awaiting_delivery():
+            # What was sent to a client after it had left stays undelivered, and is no loss.
+            is_owed = self._is_awaiting_delivery() and not self.has_hung_up()
+            if self._write_lock.locked() or is_owed:
                 losses[STALLED] += 1
             elif self._has_unread_request():
                 losses[CUT_OFF] += 1
