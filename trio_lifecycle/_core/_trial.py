@@ -91,8 +91,6 @@ class Trial:
             self.recalled += (runner for runner in affected if not runner.is_leaving)
             fresh = {new: None for new in pairs.values() if new.overseer is supervisor}
             self.revived += revive_holders(supervisor.changes, fresh | affected)
-        for old in pairs:  # those that still hold its value were leaving already
-            stopping[_supervisor(old)] |= {holder: None for holder in old.holders if holder.waves}
         self._retire(list(pairs), stopping)
 
     def until_stopped(self) -> Steps[None]:
@@ -112,7 +110,9 @@ class Trial:
         for runner in runners:
             by_lifecycle.setdefault(_supervisor(runner), []).append(runner)
         for supervisor, leaving in by_lifecycle.items():
-            stop_for_good(leaving, self._cause, first.get(supervisor, ()))
+            # A member that is being removed has a stop of its own, and still holds its values.
+            holders = {holder: None for each in leaving for holder in each.holders if holder.waves}
+            stop_for_good(leaving, self._cause, first.get(supervisor, {}) | holders)
 
 
 def _supervisor(runner: Runner) -> Supervisor:

@@ -143,4 +143,12 @@ FOUND = {
             Call("restart", "s1", caller="s2", where="stopping"),
         ),
     ),
+    "a reload that fails as a member on trial is being removed": Program(
+        (Part("s0", reloadable=True), GROUP, Part("s1", reloadable=True, start_time=1)),
+        calls=(
+            sync(0.5, Part("b", "subtree", needs=("s0",), reloadable=True)),
+            Call("remove", "b", time=2),
+            Call("reload", time=1, timeout=1),
+        ),
+    ),
 }
