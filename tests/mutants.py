@@ -301,7 +301,7 @@ MUTANTS = [
            "core/change/test_restart ahead_of_it"),
     Mutant("a rejected run waits for a member that is leaving", "_core/_trial",
            " | holders)", ")",
-           "model/test_model being_removed"),
+           "model/test_model removed"),
     Mutant("a client that has left is owed nothing", "adapters/_asgi/_connection",
            " and not self.has_hung_up()\n", "\n",
            "adapters/servers/test_draining has_left_is_not"),
