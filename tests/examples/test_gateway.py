@@ -264,7 +264,7 @@ def test_two_workers_deliver_every_acknowledged_event(gateway, redis, receiver):
         gateway.configure(acme=("v1", -1))
         failed = gateway.command("reload")
         assert failed.returncode == 1
-        assert "tenant 'acme': rate must be above 0" in failed.stdout + failed.stderr
+        assert "tenant 'acme': rate must be a number above 0" in failed.stdout + failed.stderr
         gateway.wait_for_deliveries("/globex/v1")
         assert {w["pid"] for w in gateway.workers() if w["role"] == "current"} == pids
 
