@@ -276,7 +276,7 @@ MUTANTS = [
            "if self._is_over:\n                tenant", "if False:\n                tenant",
            "adapters/test_leader overtakes"),
     Mutant("a caller in a linked wave is let go", "_core/_changes",
-           "todo += (further := {each for", "list(further := {each for",
+           "for wave in linked)", "for wave in target.waves)",
            "model/test_model holder"),
     Mutant("a newcomer waits for a replaced run", "_core/_members",
            "namesake.others[0] if is_gone else namesake.runner", "namesake.runner",

@@ -13,6 +13,7 @@ import trio
 from .._base._stacks import ancestry
 from .._data._states import State
 from .._data._unavailable import Unavailable
+from .._rules._reachable import reachable
 from .._runtime._runtime import Mover, Runtime, current_owners
 from ._countdown import Countdown
 from ._runner import Runner
@@ -201,15 +202,10 @@ def _waits_for(target: Runner, other: Runner) -> bool:
 
 def _stops_after(target: Runner, other: Runner) -> bool:
     """Tell whether they are in one wave, or in waves that are linked by shared runners."""
-    todo = list(target.waves) if other.waves else []
-    seen = set(todo)
-    while todo:
-        wave = todo.pop()
-        if other in wave.left:
-            return True
-        todo += (further := {each for runner in wave.left for each in runner.waves} - seen)
-        seen |= further
-    return False
+    if not other.waves:
+        return False
+    linked = reachable(target.waves, lambda wave: (w for each in wave.left for w in each.waves))
+    return any(other in wave.left for wave in linked)
 
 
 def watch(what: Runner | Change[Any], watcher: Mover) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from .._base._errors import first_exit, is_a
 from .._data._states import Shutdown, Trigger
 from .._rules._machine import Cue, Phase
+from .._rules._reachable import reachable
 from ._changes import Change, watch
 from ._runner import Runner
 from ._stopper import Stopper
@@ -91,9 +92,7 @@ def _falls_too(holder: Runner) -> bool:
 
 def fall_if_stranded(holder: Runner, stopper: Stopper) -> None:
     """Fail a job that was left in peace when a provider gave up, and is now due to run again."""
-    for provider in holder.providers.values():
-        if not provider.has_given_up:
-            continue
+    for provider in _fallen_providers(holder):
         if (revival := _revival_of(provider)) is not None:
             watch(revival, holder)  # it may yet be refused
             continue
@@ -105,15 +104,15 @@ def fall_if_stranded(holder: Runner, stopper: Stopper) -> None:
 
 def _revival_of(fallen: Runner) -> Change[Any] | None:
     """Return a change under way that may start it again, directly or through what it fell with."""
-    todo, seen = [fallen], {fallen}
-    while todo:
-        runner = todo.pop()
+    for runner in reachable([fallen], _fallen_providers):
         change: Change[Any] | None = runner.place.change
         if change is not None and not change.is_done:
             return change
-        todo += (further := {p for p in runner.providers.values() if p.has_given_up} - seen)
-        seen |= further
     return None
+
+
+def _fallen_providers(runner: Runner) -> list[Runner]:
+    return [provider for provider in runner.providers.values() if provider.has_given_up]
 
 
 def provider_gave_up(name: str, provider: Runner) -> RuntimeError:

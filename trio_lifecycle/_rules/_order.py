@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from .._data._states import Shutdown
+from ._reachable import reachable
 
 
 class Node:
@@ -47,13 +48,9 @@ class Order:
 
 def waits_for(later: Node, earlier: Node) -> bool:
     """Tell whether one node waits for another, directly or not."""
-    todo, seen = [later], {later}
-    while todo:
-        node = todo.pop()
+    for node in reachable([later], lambda node: node.named):
         if node.rank > earlier.rank and (node.is_stacked or earlier in node.named):
             return True
-        todo += (further := set(node.named) - seen)
-        seen |= further
     return False
 
 
