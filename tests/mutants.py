@@ -197,6 +197,8 @@ MUTANTS = [
            "program/test_signals copy_is_swallowed"),
     Mutant("a handler's stop() is put off", "_core/_controller",
            " or in_signal_handler()", "", "program/test_stop_in_handler waits"),
+    Mutant("calls of stop() do not nest", "_core/_controller",
+           "self._threads_in_stop.add(thread)", "pass", "program/test_stop_in_handler pile_up"),
     Mutant("a shutdown refuses a change", "_core/_changes",
            "if self.countdown.is_ending:", "if False:",
            "core/change/test_guarantees refuses_every"),

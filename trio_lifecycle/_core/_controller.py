@@ -1,6 +1,7 @@
 """The public face of a lifecycle."""
 
 from collections.abc import Mapping
+from threading import get_ident
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
@@ -73,6 +74,7 @@ class Controller:
         self._course = Course(self._supervisor, self._body, _drain_delay, self._signals.restore)
         self._reloader = Reloader(self._supervisor)
         self._remote = Remote(self._supervisor, self._reloader)
+        self._threads_in_stop: set[int] = set()
 
     def __repr__(self) -> str:
         return f"<Controller of {len(self._record.entries)} services, {self.state.value}>"
@@ -122,9 +124,17 @@ class Controller:
 
         It never blocks, and is safe at any time, from any thread and from a signal handler.
         """
-        # Under protection we may be a log handler that has cut into our own bookkeeping.
-        cuts_in = currently_ki_protected() or in_signal_handler()
-        self._stop(Shutdown(Trigger.STOP, text_of(reason)), cuts_in=cuts_in)
+        # A handler that has cut into this very method leaves the work to the call beneath it.
+        # Otherwise a flood of signals would nest calls faster than they could end.
+        if (thread := get_ident()) in self._threads_in_stop:
+            return
+        try:
+            self._threads_in_stop.add(thread)
+            # Under protection we may be a log handler that has cut into our own bookkeeping.
+            cuts_in = currently_ki_protected() or in_signal_handler()
+            self._stop(Shutdown(Trigger.STOP, text_of(reason)), cuts_in=cuts_in)
+        finally:
+            self._threads_in_stop.discard(thread)
 
     @enable_ki_protection
     def _stop(self, cause: Shutdown, *, cuts_in: bool) -> None:
