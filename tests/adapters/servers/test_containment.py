@@ -318,7 +318,8 @@ async def watch(bound, stop_token):
     resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
     say(first.rsplit(":")[-1] if isinstance(first, str) else first.socket.getsockname()[1])
     with contextlib.suppress(OSError):
-        while len(os.listdir("/dev/fd")) < 28:
+        # A probe server may have answered and closed its clients between two of these looks.
+        while len(os.listdir("/dev/fd")) < 28 and not stop_token.cancelled:
             await trio.sleep(0.01)
         while True:
             os.dup(0)  # the program itself uses up what the server has left for it
