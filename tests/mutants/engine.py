@@ -1,25 +1,6 @@
-"""Remove each guard in turn, from a copy of the package, and see that a test fails each time."""
+"""The guards of the engine."""
 
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
-
-ROOT = Path(__file__).parent.parent
-REPEATS = 3
-
-
-class Mutant(NamedTuple):
-    guard: str
-    module: str
-    old: str
-    new: str
-    tests: str  # the part of the suite that must notice: a file, and a `pytest -k` expression
-
+from . import Mutant
 
 # fmt: off
 MUTANTS = [
@@ -114,8 +95,6 @@ MUTANTS = [
            "core/test_odd_objects subclass_of_str"),
     Mutant("a log handler may raise", "_base/_log", "suppress(Exception)", "suppress()",
            "core/test_odd_objects log_handler"),
-    Mutant("subtrees' names are kept apart", "_health/_answer",
-           "unique_names(_results(", "dict(_results(", "core/test_nesting same_names"),
     Mutant("a host answers for its subtree's backoff", "_core/_supervisor",
            "self.nest.take_over(name, why, cause)", "False", "core/test_nesting clean_report"),
     Mutant("a host that is back owes nothing", "_core/_standing",
@@ -140,58 +119,9 @@ MUTANTS = [
            "observe/test_bounds omitted"),
     Mutant("the bound on a shutdown's log", "_observe/_record",
            "+= self.state is State.STOPPING", "+= 0", "observe/test_bounds logs_a_hundred"),
-    Mutant("stale rule", "_health/_monitor", "if stale and", "if False and",
-           "health/test_health stale"),
-    Mutant("one probe at a time", "_health/_monitor",
-           "if self._scope is None:\n            self._begin()\n        elif",
-           "if True:\n            self._begin()\n        elif", "health/test_health share"),
-    Mutant("single firer, by hand", "_services/_timers", "if self._live:", "if False:",
-           "services/test_timers one_firer"),
-    Mutant("single firer, running", "_services/_timers", "if self._live or self._by_hand:",
-           "if False:",
-           "services/test_timers one_firer"),
-    Mutant("a released hold never fires", "_services/_timers",
-           "if not self._overruled[key]:  # it may", "if True:  # it may",
-           "services/test_timers just_before"),
-    Mutant("shield of a process's time to stop", "adapters/_process", "_POLL, shield=True", "_POLL",
-           "adapters/test_process whole_group"),
-    Mutant("shield of a thread's time to stop", "adapters/_thread",
-           "stop_token.deadline, shield=True", "stop_token.deadline",
-           "adapters/test_thread ignores"),
-    Mutant("serving the backlog", "adapters/_listen/_server",
-           "range(2 * lease.address.backlog + 1)", "()", "adapters/test_tcp backlog"),
-    Mutant("hanging up at the deadline", "adapters/_listen/_server",
-           "in self._connections:\n                        connection.hang_up()",
-           "in ():\n                        pass", "adapters/test_asgi stops_reading"),
-    Mutant("descriptors kept for probes", "adapters/_listen/_server",
-           "if self._crowded and is_crowded", "if False and is_crowded",
-           "adapters/servers/test_crowds api-POST"),
-    Mutant("the linger", "adapters/_listen/_server", "min(_LINGER, left / 4)", "0",
-           "adapters/servers/test_draining may_still_send"),
-    Mutant("a WebSocket handler catches up", "adapters/_asgi/_websocket",
-           "await self._let_handler_catch_up()", "pass",
-           "adapters/servers/test_draining before_the_stop"),
-    Mutant("back-pressure on HTTP/2 output", "adapters/_asgi/_hypercorn",
-           "while output is not None and", "while False and",
-           "adapters/servers/test_settings no_credit"),
-    Mutant("process: forks lose the guard's pipe", "adapters/_process_group",
-           "keep_from_children(ours)", "pass", "adapters/test_process linger"),
-    Mutant("process: a scan looks again", "adapters/_process_table",
-           "range(_PASSES)", "range(1)", "adapters/test_process born_during"),
-    Mutant("process: shield of a shared scan", "adapters/_process_table",
-           "shield=True", "shield=False", "adapters/test_process share_a_scan"),
-    Mutant("systemd: a missed ping is made up", "adapters/_systemd",
-           "self._watchdog / 20", "self._watchdog / 2", "adapters/test_systemd made_up"),
-    Mutant("systemd: retry while the socket is full", "adapters/_systemd",
-           "error.errno in _SHORTAGES", "False", "adapters/test_systemd waits_for_room"),
-    Mutant("systemd: the last wait for room", "adapters/_systemd",
-           "await notifier.flush(stop_token)", "pass", "adapters/test_systemd very_end"),
     Mutant("signals held back across a fork", "_program/_signals",
            "signal.SIG_BLOCK, ours)", "signal.SIG_BLOCK, ())",
            "program/test_forks straight_after_start"),
-    Mutant("no faulthandler thread across a fork", "_program/_watchdog",
-           "        watchdog._clear_backstop()\n", "",
-           "program/test_forks whole_interpreter"),
     Mutant("a late copy of a signal is swallowed", "_program/_signals",
            "self._previous.keys() - self._received", "self._previous",
            "program/test_signals copy_is_swallowed"),
@@ -268,15 +198,6 @@ MUTANTS = [
     Mutant("a stop that cuts into the handler of a reload", "_program/_signals",
            "if number in self._handling:", "if self._handling:",
            "core/change/test_reload cuts_into"),
-    Mutant("the lock outlasts abandoned work", "adapters/_campaign",
-           "await subtree.wait_unwound()", "pass",
-           "adapters/test_leader abandoned_work"),
-    Mutant("only the services' end releases the lock", "adapters/_campaign",
-           "shield=True):\n            try:", "):\n            try:",
-           "adapters/test_leader abandoned_work"),
-    Mutant("a new leader looks for a trigger once more", "adapters/_campaign",
-           "if self._is_over:\n                tenant", "if False:\n                tenant",
-           "adapters/test_leader overtakes"),
     Mutant("a caller in a linked wave is let go", "_core/_changes",
            "for wave in linked)", "for wave in target.waves)",
            "model/test_model holder"),
@@ -304,67 +225,5 @@ MUTANTS = [
     Mutant("a rejected run waits for a member that is leaving", "_core/_trial",
            " | holders)", ")",
            "model/test_model removed"),
-    Mutant("a client that has left is owed nothing", "adapters/_asgi/_connection",
-           " and not self.has_hung_up()\n", "\n",
-           "adapters/servers/test_draining has_left_is_not"),
 ]
 # fmt: on
-
-
-def run_tests(folder, tests):
-    file, keyword = tests.split()
-    path = f"tests/{file}.py"
-    command = [sys.executable, "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
-    command.append("--tb=no")  # nobody reads the tracebacks, which are slow to make
-    env = os.environ | {"PYTHONPATH": folder}  # so that child programs get the copy too
-    env.pop("PYTHONDONTWRITEBYTECODE", None)  # a repeat need not compile everything again
-    run = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=120)
-    return run.returncode
-
-
-def copy_project(source, folder):
-    # Compiled files are left behind, so that none can stand in for a mutated module.
-    ignore = shutil.ignore_patterns("__pycache__")
-    for part in "trio_lifecycle", "tests":
-        shutil.copytree(Path(source, part), Path(folder, part), ignore=ignore)
-    shutil.copy(Path(source, "pyproject.toml"), folder)
-
-
-def trial(original, mutant):
-    """Return None if the tests fail each time without the guard, or else what went wrong."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy_project(original, folder)
-        module = Path(folder, "trio_lifecycle", mutant.module + ".py")
-        source = module.read_text() if module.exists() else ""
-        if source.count(mutant.old) != 1:
-            return f"its code is in the module {source.count(mutant.old)} times, not once"
-        module.write_text(source.replace(mutant.old, mutant.new))
-        statuses = [run_tests(folder, mutant.tests) for _ in range(REPEATS)]
-    # Only 1 means that a test failed; a mutant that breaks the import proves nothing.
-    return None if set(statuses) == {1} else f"pytest ended with {statuses}"
-
-
-def main(words):
-    """Try the mutants that have all these words in their guard or their module."""
-    chosen = [m for m in MUTANTS if all(word in f"{m.guard} {m.module}" for word in words)]
-    missed = 0
-    with tempfile.TemporaryDirectory() as original, ThreadPoolExecutor(os.cpu_count()) as pool:
-        copy_project(ROOT, original)
-        # Many mutants share their tests, which need to pass only once.
-        selections = dict.fromkeys(mutant.tests for mutant in chosen)
-        baselines = {tests: pool.submit(run_tests, original, tests) for tests in selections}
-
-        def judge(mutant):
-            if baselines[mutant.tests].result() != 0:
-                return "its tests do not pass with the guard in place"
-            return trial(original, mutant)
-
-        for mutant, problem in zip(chosen, pool.map(judge, chosen), strict=True):
-            missed += problem is not None
-            print(f"{mutant.guard}: {'MISSED, ' + problem if problem else 'caught'}", flush=True)
-    print(f"mutants: {len(chosen) - missed} passed, {missed} failed")
-    return missed > 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

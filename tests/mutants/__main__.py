@@ -1,0 +1,74 @@
+"""Remove each guard in turn, from a copy of the package, and see that a test fails each time."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import engine, locks, processes, servers, timers
+
+ROOT = Path(__file__).parents[2]
+REPEATS = 3
+MUTANTS = [each for area in (engine, locks, processes, servers, timers) for each in area.MUTANTS]
+
+
+def run_tests(folder, tests):
+    file, keyword = tests.split()
+    path = f"tests/{file}.py"
+    command = [sys.executable, "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
+    command.append("--tb=no")  # nobody reads the tracebacks, which are slow to make
+    env = os.environ | {"PYTHONPATH": folder}  # so that child programs get the copy too
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # a repeat need not compile everything again
+    run = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=120)
+    return run.returncode
+
+
+def copy_project(source, folder):
+    # Compiled files are left behind, so that none can stand in for a mutated module.
+    ignore = shutil.ignore_patterns("__pycache__")
+    for part in "trio_lifecycle", "tests":
+        shutil.copytree(Path(source, part), Path(folder, part), ignore=ignore)
+    shutil.copy(Path(source, "pyproject.toml"), folder)
+
+
+def trial(original, mutant):
+    """Return None if the tests fail each time without the guard, or else what went wrong."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy_project(original, folder)
+        module = Path(folder, "trio_lifecycle", mutant.module + ".py")
+        source = module.read_text() if module.exists() else ""
+        if source.count(mutant.old) != 1:
+            return f"its code is in the module {source.count(mutant.old)} times, not once"
+        module.write_text(source.replace(mutant.old, mutant.new))
+        statuses = [run_tests(folder, mutant.tests) for _ in range(REPEATS)]
+    # Only 1 means that a test failed; a mutant that breaks the import proves nothing.
+    return None if set(statuses) == {1} else f"pytest ended with {statuses}"
+
+
+def main(words):
+    """Try the mutants that have all these words in their guard or their module."""
+    chosen = [m for m in MUTANTS if all(word in f"{m.guard} {m.module}" for word in words)]
+    missed = 0
+    with tempfile.TemporaryDirectory() as original, ThreadPoolExecutor(os.cpu_count()) as pool:
+        copy_project(ROOT, original)
+        # Many mutants share their tests, which need to pass only once.
+        selections = dict.fromkeys(mutant.tests for mutant in chosen)
+        baselines = {tests: pool.submit(run_tests, original, tests) for tests in selections}
+
+        def judge(mutant):
+            if baselines[mutant.tests].result() != 0:
+                return "its tests do not pass with the guard in place"
+            return trial(original, mutant)
+
+        for mutant, problem in zip(chosen, pool.map(judge, chosen), strict=True):
+            missed += problem is not None
+            print(f"{mutant.guard}: {'MISSED, ' + problem if problem else 'caught'}", flush=True)
+    print(f"mutants: {len(chosen) - missed} passed, {missed} failed")
+    return missed > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
