@@ -78,7 +78,7 @@ def read_all(channel):
 
 
 def logged(caplog, event, level=logging.NOTSET):
-    records = [r for r in caplog.records if getattr(r, "event", None) == event]
+    records = [r for r in caplog.records if getattr(r, "lifecycle_event", None) == event]
     return [record for record in records if record.levelno >= level]
 
 

@@ -60,7 +60,7 @@ class Store:
 
 
 def warnings(caplog):
-    return [r.event for r in caplog.records if r.levelno >= logging.WARNING]
+    return [r.lifecycle_event for r in caplog.records if r.levelno >= logging.WARNING]
 
 
 @explored()

@@ -626,4 +626,6 @@ def test_an_error_that_is_handled_around_the_whole_run_is_not_displaced(caplog):
         raise LookupError("no settings file, so the defaults are used")
     except LookupError:
         trio.run(main)
-    assert [record for record in caplog.records if record.event == "displaced_error"] == []
+    assert [
+        record for record in caplog.records if record.lifecycle_event == "displaced_error"
+    ] == []

@@ -88,7 +88,7 @@ async def test_users_text_stays_text(caplog):
 async def test_log_records_carry_the_service_and_event(caplog):
     caplog.set_level(logging.DEBUG, "trio_lifecycle")
     await run_for(1, tl.lifecycle(fake("a")))
-    assert [(r.name, r.service, r.event) for r in caplog.records] == [
+    assert [(r.name, r.service, r.lifecycle_event) for r in caplog.records] == [
         ("trio_lifecycle", None, "lifecycle_starting"),
         ("trio_lifecycle", "a", "starting"),
         ("trio_lifecycle", "a", "running"),

@@ -96,6 +96,8 @@ server = asgi_server(
 )
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format="@ %(levelname)s %(event)s %(message)s")
+    logging.basicConfig(
+        level=logging.INFO, format="@ %(levelname)s %(lifecycle_event)s %(message)s"
+    )
     announcer = tl.job(announce, needs={"urls": server})
     tl.run(settings, pool, tenants, follower, server, announcer, shutdown_timeout=20)

@@ -69,7 +69,7 @@ def test_a_signal_that_is_forwarded_again_and_again_is_one_signal():
             await trio.sleep_forever()
         class OnReport(logging.Handler):
             def emit(self, record):
-                if record.event == "report":
+                if record.lifecycle_event == "report":
                     os.kill(os.getpid(), signal.SIGTERM)
         logging.basicConfig(level="INFO", handlers=[OnReport()])
         tl.run(tl.Service(main))
@@ -261,7 +261,7 @@ def test_logging_that_is_set_up_is_left_alone(caplog, capsys):
     caplog.set_level(logging.INFO, "trio_lifecycle")
     with pytest.raises(SystemExit, match="0"):
         tl.run(tl.job(trio.lowlevel.checkpoint, main=True))
-    assert caplog.records[-1].event == "report"
+    assert caplog.records[-1].lifecycle_event == "report"
     assert capsys.readouterr().err == ""
 
 

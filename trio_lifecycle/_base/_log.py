@@ -19,7 +19,8 @@ def log(
     """Log a line. A handler that raises, or an error that cannot be printed, harms nothing."""
     if not logger.isEnabledFor(level):
         return
-    extra = {"service": service, "event": event}
+    # Not `event`, which structlog takes for the message.
+    extra = {"service": service, "lifecycle_event": event}
     with suppress(Exception):
         # A tuple, since logging would take the truth of an exception, which may be false.
         shown = None if error is None else printable(error)

@@ -60,7 +60,7 @@ class Controller:
         _services: tuple[Service[Any], ...],
         _checks: tuple[Check, ...],
         _timeout: float,
-        _drain_delay: float,
+        _drain_delay: float | None,
         _signals: SignalHandler,
         _overrides: Mapping[Service[Any], Service[Any]],
         /,

@@ -15,6 +15,7 @@ from .._observe._record import BODY
 from .._rules._budget import Budget
 from .._runtime._refuge import Refuge
 from ._body import Body
+from ._drain_delay import keep_serving
 from ._progress import log_progress, narrate
 from ._supervisor import Supervisor
 
@@ -31,7 +32,11 @@ class Course:
     """
 
     def __init__(
-        self, supervisor: Supervisor, body: Body, drain_delay: float, on_stopped: Callable[[], None]
+        self,
+        supervisor: Supervisor,
+        body: Body,
+        drain_delay: float | None,
+        on_stopped: Callable[[], None],
     ) -> None:
         self._supervisor = supervisor
         self._stopper = supervisor.stopper
@@ -94,13 +99,8 @@ class Course:
         self._stopper.trigger(Shutdown(Trigger.COMPLETED))
 
     async def _drain(self, budget: Budget) -> None:
-        was_serving = self._supervisor.was_running and self._cause.trigger is not Trigger.FAILURE
-        if self._drain_delay and was_serving:
-            text = f"keeps serving for {self._drain_delay:g}s"
-            self._record.log_lifecycle(logging.INFO, "draining", text)
-            until = min(self._stopper.triggered_at + self._drain_delay, budget.reserve_starts)
-            with trio.move_on_at(until) as self._step_scope:
-                await trio.sleep_forever()
+        with trio.move_on_at(budget.reserve_starts) as self._step_scope:
+            await keep_serving(self._supervisor, self._drain_delay)
 
     async def _stop_body(self, budget: Budget) -> None:
         body = self._body

@@ -27,6 +27,11 @@ class Inside:
         self.shared: dict[Any, Any] = self._lineage[-1].runtime.shared
 
     @property
+    def memory(self) -> dict[Any, Any]:
+        """A dict of its own, which outlasts restarts and reloads, those of its hosts included."""
+        return self._runner.runtime.memory.of(self._runner.name).values
+
+    @property
     def kept(self) -> Kept | None:
         """What earlier runs left. It is closed once there will be no further run."""
         return self._runner.kept

@@ -44,6 +44,8 @@ class Nest:
         self._run.add_subtree(self)
         host.runtime.add_loose_end()
         guest.runtime.host = host
+        if self._is_own or guest.is_tenant:
+            guest.runtime.memory = host.runtime.memory.of(host.name)
         if guest.runtime.has_reloadable and self._is_part:
             host.runtime.note_reloadable()
         guest.runtime.on_unwound = self._leave

@@ -188,4 +188,5 @@ class Roster:
         place.others = tuple(each for each in place.others if each is not runner)
         if place.runner not in self.runners and not place.others:  # the name is free again
             runner.runtime.record.forget(place)
+            runner.runtime.memory.inner.pop(place.name, None)
             self.rename(place, ())

@@ -12,6 +12,7 @@ from .._data._states import State
 from .._health._monitor import Monitor
 from .._observe._record import Record
 from .._rules._order import StartGate
+from .._rules._traffic import Traffic
 from .._runtime._runtime import Runtime
 from . import _failures
 from ._changes import Changes
@@ -50,6 +51,7 @@ class Supervisor:
         self.stopper.on_ending = self.changes.overtake
         self.stopper.on_trigger = self._on_trigger
         self.monitors = [Monitor(self.runtime, check, check.name) for check in checks]
+        self.traffic = Traffic()
         self.nest: Nest | None = None
         #: See `_tenant` for these three.
         self.may_nest, self.is_tenant, self.is_evicted = True, False, False

@@ -14,7 +14,7 @@ from ._signals import Signals
 def lifecycle(
     *services: Service[Any],
     shutdown_timeout: float = 8.0,
-    drain_delay: float = 0.0,
+    drain_delay: float | None = None,
     signals: bool | Iterable[int] = False,
     checks: Iterable[Check] = (),
     overrides: Mapping[Service[Any], Service[Any]] | None = None,
@@ -25,7 +25,8 @@ def lifecycle(
         services: What to run. By default they start in this order, and stop in reverse.
         shutdown_timeout: The budget: seconds from the trigger to ``STOPPED``.
         drain_delay: How long everything keeps serving after readiness turns false.
-            It is part of the budget, and may be four fifths of it at most.
+            It is part of the budget, and may be four fifths of it at most. By default there
+            is a delay only on SIGTERM, and only if ``/readyz`` is being polled.
         signals: ``True`` to shut down on SIGINT, SIGTERM and, unless it is ignored or handled
             already, SIGHUP, which reloads instead if any service is ``reloadable``. Or a
             collection of signals to shut down on.
@@ -34,8 +35,10 @@ def lifecycle(
             that is named, under its name.
     """
     _arguments.seconds("shutdown_timeout", shutdown_timeout, zero=False)
-    _arguments.seconds("drain_delay", drain_delay, forever=False)
-    if drain_delay > shutdown_timeout * (1 - RESERVE) * (1 + 1e-9):  # 2.4 and 3 must pass
+    if drain_delay is not None:
+        _arguments.seconds("drain_delay", drain_delay, forever=False)
+    # The allowance is for rounding: 2.4 and 3 must pass.
+    if drain_delay and drain_delay > shutdown_timeout * (1 - RESERVE) * (1 + 1e-9):
         raise ValueError(
             f"drain_delay ({drain_delay:g}) may be four fifths of shutdown_timeout "
             f"({shutdown_timeout:g}) at most, since it is part of that budget: "

@@ -70,9 +70,8 @@ def _is_on_stderr(handler: logging.Handler) -> bool:
 
 
 def _reaches_stderr(level: int) -> bool:
-    record = logger.makeRecord(
-        logger.name, level, __file__, 0, "", (), None, extra={"service": None, "event": "report"}
-    )
+    extra = {"service": None, "lifecycle_event": "report"}
+    record = logger.makeRecord(logger.name, level, __file__, 0, "", (), None, extra=extra)
     if not (logger.isEnabledFor(level) and logger.filter(record)):
         return False
     handlers = list(_handlers()) or filter(None, [logging.lastResort])

@@ -26,7 +26,7 @@ from ._watchdog import Watchdog
 def run(
     *services: Service[Any],
     shutdown_timeout: float = 8.0,
-    drain_delay: float = 0.0,
+    drain_delay: float | None = None,
     signals: bool | Iterable[int] = True,
     checks: Iterable[Check] = (),
     overrides: Mapping[Service[Any], Service[Any]] | None = None,

@@ -11,6 +11,7 @@ from trio.lowlevel import Task
 from .._base._stacks import ancestry
 from .._observe._record import Record
 from ._alarms import Alarms
+from ._memory import Memory
 
 
 class Owner(Protocol):
@@ -77,6 +78,8 @@ class Runtime:
         self.reload_listeners: list[Callable[[bool, BaseException | None], None]] = []
         #: For adapters, to pass things from one run to another.
         self.shared: dict[Any, Any] = {}
+        #: What its services remember. A subtree has that of its host.
+        self.memory = Memory()
         #: The service inside which this lifecycle runs.
         self.host: Owner | None = None
         #: Set once no task is left, abandoned work and that of subtrees included.

@@ -62,7 +62,7 @@ class Stage(trio.abc.Instrument):
 
     def note_log(self, record):
         error = record.exc_info[1] if record.exc_info else None
-        self.log.append(Line(self.now(), record.service, record.event, error))
+        self.log.append(Line(self.now(), record.service, record.lifecycle_event, error))
 
     def task_spawned(self, task):
         self.tasks.add(task)
