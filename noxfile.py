@@ -2,19 +2,16 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import nox
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 HERE = Path(__file__).parent.resolve()
-THIS_PYTHON = "{}.{}".format(*sys.version_info)
-PYTHONS = sorted({*nox.project.python_versions(PROJECT), THIS_PYTHON})
+SIDE_BY_SIDE = ["--numprocesses=auto", "--maxschedchunk=1"]
 OLDEST = [name.replace(">=", "==") for name in PROJECT["project"]["dependencies"]]
 
 nox.options.reuse_venv = "yes"
-nox.options.error_on_missing_interpreters = False
 
 
 def install(session, *groups, also=()):
@@ -22,11 +19,17 @@ def install(session, *groups, also=()):
     session.install("-e", ".[hypercorn,prometheus,pytest,redis]", *wanted, *also)
 
 
-@nox.session(python=PYTHONS)
+@nox.session
 def tests(session):
-    """Run the tests on each supported Python that is present."""
+    """Run the tests side by side, and demand 98% branch coverage. Arguments go to pytest."""
     install(session, "test")
-    session.run("pytest", "-q", *session.posargs)
+    if session.posargs:  # a part of the suite cannot reach the gate, so it is not measured
+        session.run("pytest", "-q", *session.posargs)
+        return
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", "-q", *SIDE_BY_SIDE)
+    session.run("coverage", "combine", "-q")
+    session.run("coverage", "report")
 
 
 @nox.session
@@ -88,16 +91,6 @@ def package(session):
         session.run("trio-lifecycle", "--help", silent=True)
         session.run("trio-lifecycle", "serve", "stops_itself.py", silent=True)
         session.run("pip", "uninstall", "-qy", "trio-lifecycle")
-
-
-@nox.session
-def coverage(session):
-    """Demand 98% branch coverage, with child processes counted."""
-    install(session, "test")
-    session.run("coverage", "erase")
-    session.run("coverage", "run", "-m", "pytest", "-q")
-    session.run("coverage", "combine", "-q")
-    session.run("coverage", "report")
 
 
 @nox.session
