@@ -1,7 +1,7 @@
 """What several adapters share."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+from typing import Any, NoReturn
 
 from .._data._service import Options
 
@@ -23,3 +23,12 @@ def check_port(port: int) -> None:
         raise TypeError(f"port must be an int, not {port!r}: write int(...) around it")
     if not 0 <= port <= 65535:
         raise ValueError(f"port must be from 0 (any free port) to 65535, not {port}")
+
+
+def raise_again(error: BaseException) -> NoReturn:
+    """Raise `error` with the context that it has, which a plain `raise` may overwrite."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        object.__setattr__(error, "__context__", context)  # its class may be frozen

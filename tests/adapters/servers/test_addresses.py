@@ -94,12 +94,45 @@ async def test_an_abstract_unix_name_is_served():
     assert (reply.outcome, url) == (OK, f"http://unix:{name}")
 
 
-async def test_a_newer_server_takes_a_unix_path_and_the_older_leaves_it_there(short_path):
-    old, new, config = Site(), Site(), PLAIN.config(bind=f"unix:{short_path}")
-    async with hosting(old, config) as (older, _), hosting(new, config):
-        older.stop()
-        await until(lambda: older.state is tl.State.STOPPED)
+async def test_a_unix_path_on_which_a_server_answers_is_refused(short_path):
+    config = PLAIN.config(bind=f"unix:{short_path}")
+    async with hosting(Site(), config) as (app, _):
+        error = await failure_of(asgi_server(Site(), config))
         reply = await ask_unix(short_path)
+    assert f"unix:{short_path}: another program is answering on it" in str(error)
+    assert (reply.outcome, app.report.clean) == (OK, True)
+    assert not await trio.Path(short_path).exists()
+
+
+async def test_so_is_one_whose_program_is_too_busy_to_accept(short_path):
+    with socket.socket(socket.AF_UNIX) as busy, socket.socket(socket.AF_UNIX) as waiting:
+        busy.bind(short_path)
+        busy.listen(0)
+        waiting.connect(short_path)
+        before = os.stat(short_path)
+        error = await failure_of(asgi_server(Site(), PLAIN.config(bind=f"unix:{short_path}")))
+    assert error.errno == errno.EADDRINUSE
+    assert os.path.samestat(before, os.stat(short_path))
+
+
+async def test_a_socket_file_that_was_left_behind_is_replaced_and_outlasts_a_restart(short_path):
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(short_path)
+    async with hosting(Site(), PLAIN.config(bind=f"unix:{short_path}")) as (app, _):
+        first = await ask_unix(short_path)
+        await app.restart("asgi_server")
+        second = await ask_unix(short_path)
+    assert (first.outcome, second.outcome) == (OK, OK)
+
+
+async def test_a_server_leaves_a_socket_file_that_is_no_longer_its_own(short_path):
+    old, new, config = Site(), Site(), PLAIN.config(bind=f"unix:{short_path}")
+    async with hosting(old, config) as (older, _):
+        os.unlink(short_path)
+        async with hosting(new, config):
+            older.stop()
+            await until(lambda: older.state is tl.State.STOPPED)
+            reply = await ask_unix(short_path)
     assert (reply.outcome, old.paths, new.paths) == (OK, [], ["/"])
     assert not await trio.Path(short_path).exists()
 

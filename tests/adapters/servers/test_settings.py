@@ -26,6 +26,7 @@ from .clients import (
     only,
     receive_all,
 )
+from .test_tls import FOR_TLS
 
 IGNORED = {
     "application_path": "app:app",
@@ -39,26 +40,16 @@ IGNORED = {
     "wsgi_max_body_size": 1,
 }
 IGNORED_ALONE = {
-    "alpn_protocols": ["h2"],
-    "ca_certs": "ca.pem",
-    "certfile": "cert.pem",
-    "ciphers": "ALL",
     "dogstatsd_tags": "a:b",
     "group": 0,
-    "insecure_bind": "127.0.0.1:0",
-    "keyfile": "key.pem",
-    "keyfile_password": "word",
     "max_requests_jitter": 1,
-    "quic_bind": "127.0.0.1:0",
-    "ssl_handshake_timeout": 1,
     "statsd_prefix": "p",
     "umask": 0o077,
     "user": 0,
-    "verify_flags": ssl.VERIFY_X509_STRICT,
-    "verify_mode": ssl.CERT_REQUIRED,
 }
 EFFECTIVE = {
     *("access_log_format", "accesslog", "alt_svc_headers", "backlog", "bind", "cert_reqs"),
+    "certfile",
     *("errorlog", "h11_max_incomplete_size", "h11_pass_raw_headers", "h2_max_concurrent_streams"),
     *("h2_max_header_list_size", "h2_max_inbound_frame_size", "include_date_header"),
     *("include_server_header", "keep_alive_max_requests", "keep_alive_timeout", "logconfig"),
@@ -75,7 +66,7 @@ async def ok(scope, receive, send):
 def test_every_setting_is_accounted_for():
     names = {*dir(Config), *Config.__annotations__} - {"log", "ssl_enabled"}
     settings = {n for n in names if n[0] != "_" and not callable(getattr(Config, n, None))}
-    assert settings | {"logger_class"} == {*IGNORED, *IGNORED_ALONE, *EFFECTIVE}
+    assert settings | {"logger_class"} == {*IGNORED, *IGNORED_ALONE, *FOR_TLS, *EFFECTIVE}
 
 
 @pytest.mark.parametrize(("name", "value"), [*IGNORED.items(), *IGNORED_ALONE.items()])

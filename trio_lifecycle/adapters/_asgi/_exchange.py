@@ -12,7 +12,7 @@ import trio
 from trio.lowlevel import ParkingLot, checkpoint, checkpoint_if_cancelled
 
 from ..._base._log import log
-from .._common import Message
+from .._common import Message, raise_again
 from ._site import CUT_OFF, Site
 
 #: How long a handler that only pushes gets to notice that its stream has been ended.
@@ -33,12 +33,14 @@ class Exchange(ABC):
 
     _DISCONNECT: Message
 
-    def __init__(self, site: Site, scope: Message, reply: Reply, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, site: Site, scope: Message, reply: Reply, nursery: trio.Nursery, *, is_http1: bool
+    ) -> None:
         self._site = site
         self._scope = scope
         self._reply = reply
         self._nursery = nursery
-        self._is_http1: bool = scope["http_version"] < "2"
+        self._is_http1 = is_http1
         self._inbox: deque[Message] = deque()
         self._receivers = ParkingLot()
         self._deliverers = ParkingLot()
@@ -96,7 +98,7 @@ class Exchange(ABC):
         # Any client can make a handler fail by leaving, so those errors are rationed.
         if self._last_message is None or self._site.server.complaints.allow():
             try:
-                raise group.exceptions[0] if len(group.exceptions) == 1 else group
+                raise_again(group.exceptions[0] if len(group.exceptions) == 1 else group)
             except Exception:
                 await self._site.config.log.exception("Error in ASGI Framework")
 
@@ -156,7 +158,7 @@ class Exchange(ABC):
 
 
 class Request(Exchange):
-    """An HTTP request. If its response is an event stream, the server's turn ends that."""
+    """An HTTP request. If it is a GET for an event stream, the server's turn ends that."""
 
     _DISCONNECT = {"type": "http.disconnect"}  # noqa: RUF012  (the app gets a copy)
 
@@ -210,7 +212,8 @@ class Request(Exchange):
         if self._is_http1 and (self._site.is_closing or not self._is_whole):
             headers = [each for each in headers if bytes(each[0]).lower() != _CLOSE[0]] + [_CLOSE]
         await super().send({**message, "headers": headers})
-        if _is_event_stream(headers):
+        # The client of a GET reconnects. Any other would take the part for the whole.
+        if self._scope["method"] in ("GET", "HEAD") and _is_event_stream(headers):
             self._is_streaming = True
             if self._site.server.draining.is_set():
                 self.drain()

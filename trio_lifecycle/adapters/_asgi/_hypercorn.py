@@ -6,9 +6,10 @@ versions, and `tests/adapters/test_hypercorn_names.py` says what has moved when 
 
 from __future__ import annotations
 
+import copy
 import socket
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -31,6 +32,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from ..._base._log import logger as our_logger
 from ._exchange import Exchange, Request
 from ._tasks import Tasks
+from ._tls import certificates_alone
 
 _STREAM_WINDOW = 2**16 - 1
 _LARGEST_WINDOW = 2**31 - 1
@@ -57,12 +59,16 @@ class Transport(Protocol):
 class _TaskGroup:
     """Takes the place of Hypercorn's, in which one task's error ends all the others."""
 
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: Tasks, *, is_http1: bool) -> None:
         self._tasks = tasks
+        self._is_http1 = is_http1
         self.spawn = tasks.start_chore
 
     async def spawn_app(self, app: object, config: Config, scope: Any, send: Any) -> Exchange:
-        return self._tasks.start_exchange(scope, send)
+        # Hypercorn passes on whatever version an HTTP/1 request line claims.
+        if self._is_http1 and scope["http_version"] > "1.1":
+            scope["http_version"] = "1.1"
+        return self._tasks.start_exchange(scope, send, is_http1=self._is_http1)
 
 
 class Session:
@@ -79,13 +85,7 @@ class Session:
     ) -> None:
         self._transport = transport
         self._tasks = tasks
-        site = tasks.site
-        # Its `terminated` is never set: Hypercorn would lose answers in its haste to close.
-        context = WorkerContext(None)
-        self._arguments: Any = (
-            *(None, site.config, context, _TaskGroup(tasks), site.state),
-            *(secure, client, server, self._hear),
-        )
+        self._ends = secure, client, server
         self._protocol = self._http2() if alpn == "h2" else self._http1()
 
     @property
@@ -137,11 +137,17 @@ class Session:
         if isinstance(self._protocol, _Http2):
             self._tasks.start_chore(self._protocol.confirm_delivery)
 
+    def _arguments(self, *, is_http1: bool) -> tuple[Any, ...]:
+        site, group = self._tasks.site, _TaskGroup(self._tasks, is_http1=is_http1)
+        # Its `terminated` is never set: Hypercorn would lose answers in its haste to close.
+        context = WorkerContext(None)
+        return None, site.config, context, group, site.state, *self._ends, self._hear
+
     def _http1(self) -> H11Protocol:
-        return _Http1(self._transport, self._tasks, *self._arguments)
+        return _Http1(self._transport, self._tasks, *self._arguments(is_http1=True))
 
     def _http2(self) -> _Http2:
-        return _Http2(self._transport, self._tasks, *self._arguments)
+        return _Http2(self._transport, self._tasks, *self._arguments(is_http1=False))
 
     async def _switch(self, data: bytes, *upgrade: Any) -> None:
         self._protocol = self._http2()
@@ -484,9 +490,14 @@ def quic_session(
 
     context: Any = WorkerContext(None)
     context.single_task_class = Timer
-    site = tasks.site
-    arguments: tuple[Any, ...] = (None, site.config, context, _TaskGroup(tasks), site.state, server)
-    return Http3(*arguments, lambda event: write(event.data, event.address))  # type: ignore[call-arg]
+    config, group = copy.copy(tasks.site.config), _TaskGroup(tasks, is_http1=False)
+    arguments: tuple[Any, ...] = (None, config, context, group, tasks.site.state, server)
+    with ExitStack() as stack:
+        if config.certfile is not None and config.certfile == config.keyfile:
+            config.certfile = stack.enter_context(certificates_alone(config.certfile))
+        session = Http3(*arguments, lambda event: write(event.data, event.address))  # type: ignore[call-arg]
+    session.config = tasks.site.config
+    return session
 
 
 def advertise_quic(config: Config, sockets: list[socket.socket]) -> None:

@@ -1,10 +1,14 @@
 """The ASGI lifespan, whose failure is the service's."""
 
+import logging
 from collections.abc import Awaitable, Callable
 
 import trio
 
-from .._common import Message
+from ..._base._errors import describe
+from ..._base._log import log
+from ..._base._text import one_line
+from .._common import Message, raise_again
 from ._site import Site
 
 
@@ -31,7 +35,7 @@ class Lifespan:
         finally:
             # Raised out here, where no nursery wraps it and no cancellation replaces it.
             if self._error is not None:
-                raise self._error
+                raise_again(self._error)
 
     async def _serve(self, serve: Callable[[], Awaitable[None]]) -> None:
         self._is_serving = True
@@ -60,10 +64,19 @@ class Lifespan:
         except Exception as error:
             if self._has_started or self._error is not None:
                 self._error = error  # it says more than the message that announced it
-            else:  # this is ASGI's way of saying that the app has no lifespan
-                text = "ASGI Framework Lifespan error, continuing without Lifespan support"
-                await site.config.log.warning(text)
+            else:
+                self._do_without(error)
         self._end()
+
+    def _do_without(self, error: Exception) -> None:
+        """ASGI has an app say in this way that it has no lifespan, but it may as well be a bug."""
+        name = self._site.server.inside.name
+        text = (
+            "%r serves without a lifespan, as ASGI asks when the app raises at its start: %s; "
+            "to fail the start instead, the app must send lifespan.startup.failed"
+        )
+        why = one_line(describe(error))
+        log(logging.WARNING, name, "no_lifespan", text, name, why, error=error)
 
     async def _hear(self, message: Message) -> None:
         kind, phase, result = message["type"].split(".")

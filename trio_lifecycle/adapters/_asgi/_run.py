@@ -9,7 +9,7 @@ from hypercorn import Config
 
 from .._common import AsgiApp
 from .._listen import Address, Connection, Lease, Server
-from . import _hypercorn, _settings
+from . import _hypercorn, _settings, _tls
 from ._connection import HttpConnection
 from ._lifespan import Lifespan
 from ._quic import QuicSocket
@@ -32,9 +32,10 @@ async def run_site(
     site = Site(app, config, server, is_main=is_main)
     if server.inside.kept is None and not server.inside.is_on_trial:
         _settings.warn_of_ignored(config, server.inside.name)
-    tls = _settings.load_certificate(config)
-    claim = await _settings.claim_sockets(config, server.inside)
+    tls = _tls.load_certificate(config)
+    claim = await _settings.claim_sockets(config, server.inside, has_tls=tls is not None)
     addresses = claim.addresses
+    _tls.check_sockets(config, tls, addresses.values())
     datagrams = [lease for lease in addresses if lease.address.datagram]
     _hypercorn.advertise_quic(config, [lease.socket for lease in datagrams])
     quic = {lease: QuicSocket(site, lease) for lease in datagrams}

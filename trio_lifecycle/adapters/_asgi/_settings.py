@@ -1,7 +1,6 @@
-"""Reading a Hypercorn `Config`: its addresses, its certificate, and what has no effect here."""
+"""Reading a Hypercorn `Config`: its addresses, and what has no effect here."""
 
 import logging
-import ssl
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -22,19 +21,6 @@ _NO_EFFECT = {
     "workers": "there is one process, though it does turn on SO_REUSEPORT",
     "wsgi_max_body_size": "pass it to Hypercorn's WSGI middleware instead",
 }
-_FOR_TLS = (
-    "alpn_protocols",
-    "ca_certs",
-    "certfile",
-    "ciphers",
-    "insecure_bind",
-    "keyfile",
-    "keyfile_password",
-    "quic_bind",
-    "ssl_handshake_timeout",
-    "verify_flags",
-    "verify_mode",
-)
 
 
 def warn_of_ignored(config: Config, server: str) -> None:
@@ -49,8 +35,6 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
     yield from _NO_EFFECT.items()
     if config.worker_class != "trio":
         yield "worker_class", "it runs on Trio"
-    if not config.ssl_enabled:
-        yield from ((name, "TLS is off without both certfile and keyfile") for name in _FOR_TLS)
     if not any(str(bind).startswith("unix:") for bind in [*config.bind, *config.insecure_bind]):
         yield from ((name, "it is for unix: sockets") for name in ("umask", "user", "group"))
     elif config.user is None or config.group is None:
@@ -63,24 +47,7 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
         )
 
 
-def load_certificate(config: Config) -> ssl.SSLContext | None:
-    files = {name: getattr(config, name) for name in ("certfile", "keyfile", "ca_certs")}
-    files = {name: path for name, path in files.items() if path is not None}
-    try:
-        return config.create_ssl_context()
-    except OSError as error:
-        # The ssl module never says which file it means.
-        for name, path in files.items():
-            try:
-                open(path, "rb").close()
-            except OSError as unreadable:
-                why = f"cannot read the {name}: {unreadable.strerror}"
-                raise OSError(unreadable.errno, why, str(path)) from error
-        named = ", ".join(f"{name} {str(path)!r}" for name, path in files.items())
-        raise ssl.SSLError(error.errno, f"cannot set up TLS with {named}: {error}") from error
-
-
-async def claim_sockets(config: Config, inside: Inside) -> Claim:
+async def claim_sockets(config: Config, inside: Inside, *, has_tls: bool) -> Claim:
     plain = Address(
         "",
         backlog=config.backlog,
@@ -97,7 +64,7 @@ async def claim_sockets(config: Config, inside: Inside) -> Claim:
 
     async def wanted() -> list[Address]:
         binds = [[], config.bind, []]
-        if config.ssl_enabled:
+        if has_tls:
             binds = [config.bind, config.insecure_bind, config.quic_bind]
         return [
             await parse_bind(replace(kind, label=str(label)))

@@ -24,9 +24,9 @@ class Tasks:
         self._chores: set[trio.CancelScope] = set()
         self._has_ended = False
 
-    def start_exchange(self, scope: Message, reply: Reply) -> Exchange:
+    def start_exchange(self, scope: Message, reply: Reply, *, is_http1: bool) -> Exchange:
         kind = Request if scope["type"] == "http" else WebSocket
-        exchange = kind(self.site, scope, reply, self.nursery)
+        exchange = kind(self.site, scope, reply, self.nursery, is_http1=is_http1)
         self.exchanges.add(exchange)
         self.nursery.start_soon(self._run_exchange, exchange, name="request")
         self.site.count_request()

@@ -27,7 +27,7 @@ class Address:
     #: An IPv6 socket that leaves IPv4 to another, and is skipped if the host has no IPv6.
     v6_only: bool = False
     reuse_port: bool = False
-    #: A `path` that only its owner may open, and that is never taken from a live program.
+    #: A `path` that only its owner may open.
     is_private: bool = False
     umask: int | None = None
     user: int | None = None

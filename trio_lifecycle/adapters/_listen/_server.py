@@ -12,6 +12,7 @@ import trio
 from trio.lowlevel import RunVar
 
 from ... import StopToken
+from ..._base import _forks
 from ..._core._inside import Inside
 from ._activation import activated
 from ._complaints import Complaints
@@ -208,7 +209,10 @@ class Server:
                 await self._make_room("nearly all file descriptors are in use")
                 continue
             try:
-                client, _ = lease.socket.accept()
+                # While a forked child had a copy, the client would never see our close.
+                with _forks.no_fork():
+                    client, _ = lease.socket.accept()
+                    _forks.keep_from_children(client)
             except BlockingIOError:
                 return False
             except OSError as error:
@@ -245,15 +249,17 @@ class Server:
             connection.drain()
         if lease.worker is not None:
             lease.worker.count_connections(+1)
-        self._nursery.start_soon(self._run, connection, lease, name="connection")
+        self._nursery.start_soon(self._run, connection, lease, sock, name="connection")
 
-    async def _run(self, connection: Connection, lease: Lease) -> None:
+    async def _run(self, connection: Connection, lease: Lease, sock: socket.socket) -> None:
         try:
             await connection.run()
         except* Exception as group:
             self.complaints.about_handler(group)
         finally:
             connection.hang_up()
+            if sock is not lease.socket:
+                _forks.release(sock)
             self._connections.remove(connection)
             if lease.worker is not None:
                 lease.worker.count_connections(-1)

@@ -143,11 +143,8 @@ def _bind_path(sock: socket.socket, address: Address, path: str, undo: ExitStack
         sock.bind(path)
         return
     with suppress(FileNotFoundError):
-        is_socket = stat.S_ISSOCK(os.stat(path).st_mode)
-        if address.is_private:
-            _refuse_to_replace(path, is_socket)
-        if is_socket:
-            os.unlink(path)
+        _check_left_behind(path)
+        os.unlink(path)
     if address.is_private:
         with suppress(OSError):  # on Linux, this sets the mode with which the file is made
             os.fchmod(sock.fileno(), 0o600)
@@ -162,13 +159,17 @@ def _bind_path(sock: socket.socket, address: Address, path: str, undo: ExitStack
         os.chown(path, address.user, address.group)
 
 
-def _refuse_to_replace(path: str, is_socket: bool) -> None:
-    if not is_socket:
+def _check_left_behind(path: str) -> None:
+    """Raise unless `path` is a socket file whose program has gone."""
+    if not stat.S_ISSOCK(os.stat(path).st_mode):
         raise OSError(errno.EEXIST, "there is a file there that is not a socket")
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        if probe.connect_ex(path) != errno.ECONNREFUSED:
-            raise OSError(errno.EADDRINUSE, "another program is answering on it")
+        result = probe.connect_ex(path)
+    if result in (errno.EACCES, errno.EPERM):
+        raise OSError(result, "there is a socket there that this user may not open")
+    if result not in (errno.ECONNREFUSED, errno.ENOENT):
+        raise OSError(errno.EADDRINUSE, "another program is answering on it")
 
 
 def _unlink_if_same(path: str, ours: os.stat_result) -> None:
