@@ -39,5 +39,14 @@ MUTANTS = [
            "adapters/servers/test_exchanges slowed_down"),
     Mutant("connections are kept from children", "adapters/_listen/_server",
            "_forks.keep_from_children(client)", "pass", "adapters/servers/test_exchanges forked"),
+    Mutant("short patience at the turn", "adapters/_listen/_server",
+           "self._stalls.hurry(inf)", "pass", "adapters/servers/test_stalls at_a_stop"),
+    Mutant("short patience in a crowd", "adapters/_listen/_server",
+           "server._stalls.hurry(SHORT_PATIENCE)", "pass", "adapters/servers/test_stalls crowd"),
+    Mutant("progress is no stall", "adapters/_listen/_stalls",
+           " and last[0] == wait.progress", "", "adapters/servers/test_stalls slow_upload"),
+    Mutant("our own delay is no stall", "adapters/_listen/_stalls",
+           "min(trio.current_time() - began, pause)", "trio.current_time() - began",
+           "adapters/servers/test_stalls blocked_loop"),
 ]
 # fmt: on

@@ -1,6 +1,6 @@
 """A TCP server that drains."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Unpack
 
@@ -10,7 +10,7 @@ from .. import Service, StopToken
 from .._base import _arguments
 from .._data._service import Options
 from ._common import check_port, named
-from ._listen import Claim, Server, resolve_all
+from ._listen import STALLED, Claim, Server, Wait, _kernel, resolve_all
 
 
 def tcp_server(
@@ -47,8 +47,9 @@ def tcp_server(
         try:
             await server.serve(claim, lambda _, sock: _Connection(server, sock, handle))
         finally:
-            if cut_off := server.losses["cut off"]:
-                stop_token.note_cut_short(f"connections cut off: {cut_off}")
+            if server.losses:
+                counts = (f"{kind}: {count}" for kind, count in server.losses.items())
+                stop_token.note_cut_short("; ".join(counts))
 
     service = Service(run, **options)
     needed = options.get("needs", {})
@@ -75,8 +76,15 @@ class _Connection:
             with self._socket:
                 await self._handle(trio.SocketStream(self._socket))
         except* trio.Cancelled:
-            self._server.losses["cut off"] += 1
+            self._server.losses["connections cut off"] += 1
             raise
+
+    def waits(self) -> Iterator[Wait]:
+        if self._socket.fileno() != -1 and _kernel.is_full(self._socket):
+            delivered, received = _kernel.delivered_and_received(self._socket)
+            if delivered:  # or else this kernel does not count, and progress would not show
+                drop = partial(_kernel.reset, self._socket)
+                yield Wait(self, STALLED, (delivered, received), drop)
 
     def drain(self) -> None:
         pass

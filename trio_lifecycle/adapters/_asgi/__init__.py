@@ -107,4 +107,5 @@ async def serve(
 ) -> None:
     from ._run import run_site  # here, since it needs the extra
 
-    await run_site(app, config, Server(token, for_probes=for_probes), task_status, is_main=is_main)
+    server = Server(token, for_probes=for_probes, patience=config.read_timeout)
+    await run_site(app, config, server, task_status, is_main=is_main)

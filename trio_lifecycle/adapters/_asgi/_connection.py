@@ -1,17 +1,20 @@
 """One client's TCP connection: reading, writing, waiting for it, and closing without loss."""
 
 import ssl
+from collections.abc import Iterator
 from contextlib import suppress
 from math import inf
 
 import trio
 
-from . import _kernel
+from .._listen import STALLED, UNSENT, Wait, _kernel
 from ._hypercorn import Session
-from ._site import CUT_OFF, STALLED, Site
+from ._site import CUT_OFF, Site
 from ._tasks import Tasks
 
 _READ_SIZE = 2**16
+# A long answer is written in parts, so that its progress shows.
+_WRITE_SIZE = 2**18
 # A client that trickles bytes, but has no request in hand, gets this many lingers at most.
 _LINGERS_AT_MOST = 4
 _LAST_READ = 0.1
@@ -38,6 +41,8 @@ class HttpConnection:
         self._leaving_since = inf
         self._last_read_for: float | None = None
         self._is_closing = False
+        self._writes_done = 0
+        self._received = self._frames_heard = self._fragments = 0
 
     # What the server asks
 
@@ -47,6 +52,24 @@ class HttpConnection:
         if self._site.server.for_probes and self._is_stalled():
             return self._heard_at
         return None if self._has_unread_request() else self._quiet_since
+
+    def waits(self) -> Iterator[Wait]:
+        if self._session is None or self._socket.fileno() == -1:
+            return
+        if self._write_lock.locked() or self._is_awaiting_delivery():
+            # Until this is written, the reader and every stream may be held up behind it.
+            delivered, _ = _kernel.delivered_and_received(self._socket)
+            progress = self._writes_done, delivered, _kernel.undelivered(self._socket)
+            yield Wait(self, STALLED, progress, self.drop)
+        elif waits := list(self._session.waits()):
+            # On a slow link, bytes move for a long time before a frame or a TLS record is whole.
+            _, received = _kernel.delivered_and_received(self._socket)
+            if received != self._received and self._session.frames_heard == self._frames_heard:
+                self._fragments += 1
+            self._received, self._frames_heard = received, self._session.frames_heard
+            on_the_wire = {UNSENT: self._fragments, STALLED: _kernel.undelivered(self._socket)}
+            for wait in waits:
+                yield wait._replace(progress=(wait.progress, on_the_wire[wait.kind]))
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._tasks.nursery:
@@ -83,8 +106,10 @@ class HttpConnection:
                 # Whoever gets the lock also writes for those who wait behind it.
                 pieces, self._unwritten = self._unwritten, []
                 try:
-                    if pieces:
-                        await self._stream.send_all(b"".join(pieces))
+                    whole = memoryview(b"".join(pieces))
+                    for start in range(0, len(whole), _WRITE_SIZE):
+                        await self._stream.send_all(whole[start : start + _WRITE_SIZE])
+                        self._writes_done += 1
                 except _GONE:
                     self.close()
 
@@ -92,6 +117,13 @@ class HttpConnection:
         """Take no more requests, and close once the client has what was written."""
         self._is_closing = True
         self._talking.cancel()
+
+    def drop(self) -> None:
+        """Give up a client that has stalled."""
+        for exchange in self._tasks.exchanges:
+            exchange.drop()
+        _kernel.reset(self._socket)
+        self.close()
 
     def leave(self) -> None:
         """End the connection at the first moment when that is safe."""

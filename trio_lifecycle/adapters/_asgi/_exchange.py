@@ -6,6 +6,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Any
 
 import trio
@@ -32,6 +33,9 @@ class Exchange(ABC):
     """
 
     _DISCONNECT: Message
+
+    _dropped_at = inf
+    _sends_begun = _sends_done = 0
 
     def __init__(
         self, site: Site, scope: Message, reply: Reply, nursery: trio.Nursery, *, is_http1: bool
@@ -71,6 +75,16 @@ class Exchange(ABC):
             self._last_message = message or self._DISCONNECT
             self._receivers.unpark_all()
             self._offer_room()
+
+    @property
+    def upload_progress(self) -> object:
+        """None, unless the app is waiting for a body, and has no answer on its way either."""
+        return None
+
+    def drop(self) -> None:
+        """Its client has stalled, and is given up."""
+        self._dropped_at = min(self._dropped_at, trio.current_time())
+        self.disconnect()
 
     @abstractmethod
     def drain(self) -> None:
@@ -120,8 +134,16 @@ class Exchange(ABC):
         if self._last_message is None:
             await checkpoint_if_cancelled()
         else:
+            has_more = message.get("more_body") or message["type"] == "websocket.send"
+            if has_more and trio.current_time() > self._dropped_at + PUSHER_GRACE:
+                self._dropped_at = inf
+                self._cancel_pusher("a stalled client's")
             await checkpoint()
-        await self._reply(message)
+        self._sends_begun += 1
+        try:
+            await self._reply(message)
+        finally:
+            self._sends_done += 1
 
     def _queue(self, message: Message) -> None:
         self._inbox.append(message)
@@ -169,6 +191,12 @@ class Request(Exchange):
     _received = 0
     #: How many bytes of the body are waiting for the app.
     unread = 0
+
+    @property
+    def upload_progress(self) -> object:
+        if self._is_whole or not self._receivers or self._sends_begun > self._sends_done:
+            return None
+        return self._received, self._sends_done
 
     def _queue(self, message: Message) -> None:
         self._is_whole = not message["more_body"]

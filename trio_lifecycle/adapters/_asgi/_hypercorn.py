@@ -30,6 +30,7 @@ from hypercorn.trio.statsd import StatsdLogger
 from hypercorn.trio.worker_context import WorkerContext
 
 from ..._base._log import logger as our_logger
+from .._listen import STALLED, UNSENT, Wait
 from ._exchange import Exchange, Request
 from ._tasks import Tasks
 from ._tls import certificates_alone
@@ -54,6 +55,7 @@ class Transport(Protocol):
     def leave(self) -> None: ...
     def refresh(self) -> None: ...
     def has_hung_up(self) -> bool: ...
+    def drop(self) -> None: ...
 
 
 class _TaskGroup:
@@ -107,6 +109,19 @@ class Session:
     def lacks_credit(self) -> bool:
         """Whether an answer is held up by the client's flow control."""
         return isinstance(self._protocol, _Http2) and self._protocol.lacks_credit
+
+    @property
+    def frames_heard(self) -> int:
+        return self._protocol.frames_heard if isinstance(self._protocol, _Http2) else 0
+
+    def waits(self) -> Iterator[Wait]:
+        """Say which requests are held up by the client."""
+        if isinstance(self._protocol, _Http2):
+            yield from self._protocol.waits()
+            return
+        for exchange in self._tasks.exchanges:
+            if (progress := exchange.upload_progress) is not None:
+                yield Wait(exchange, UNSENT, progress, self._transport.drop)
 
     async def start(self) -> None:
         await self._protocol.initiate()
@@ -226,6 +241,8 @@ class _Http2(H2Protocol):
         self._abandoned: set[Exchange] = set()  # reset by the client while the app still runs
         self._owed: dict[int, int] = {}  # flow-control credit that waits for the app to read
         self._sent_some: dict[int, trio.Event] = {}
+        self._starved: dict[int, object] = {}  # a mark for each, until it next sends
+        self.frames_heard = 0
         self.connection.__class__ = _TolerantConnection
         # Hypercorn announces this limit, but never applies it.
         self.connection.decoder.max_header_list_size = self.config.h2_max_header_list_size
@@ -238,12 +255,34 @@ class _Http2(H2Protocol):
 
     @property
     def lacks_credit(self) -> bool:
+        return bool(self._without_credit())
+
+    def _without_credit(self) -> list[int]:
         # h2 may have forgotten a stream whose output has yet to be discarded.
-        return any(
-            self.connection.local_flow_control_window(stream_id) <= 0
+        return [
+            stream_id
             for stream_id, output in self.stream_buffers.items()
             if output.buffer and stream_id in self.connection.streams
-        )
+            if self.connection.local_flow_control_window(stream_id) <= 0
+        ]
+
+    def waits(self) -> Iterator[Wait]:
+        self._starved = {n: self._starved.get(n, object()) for n in self._without_credit()}
+        for stream_id in {*self.streams, *self._starved}:
+            exchange = self._exchange(stream_id)
+            kind, progress = STALLED, self._starved.get(stream_id)
+            if progress is None and exchange is not None:
+                kind, progress = UNSENT, exchange.upload_progress
+            if progress is not None:
+                drop = partial(self._tasks.start_chore, self._drop_stream, stream_id)
+                yield Wait((self, stream_id), kind, progress, drop)
+
+    async def _drop_stream(self, stream_id: int) -> None:
+        if exchange := self._exchange(stream_id):
+            exchange.drop()
+        await self._reset(stream_id, ErrorCodes.CANCEL)
+        await self._flush()
+        self._transport.refresh()
 
     async def confirm_delivery(self) -> None:
         # If a GOAWAY arrives together with the end of a response, httpx drops that response.
@@ -278,6 +317,7 @@ class _Http2(H2Protocol):
                 await self._discard_output(stream_id)
 
     async def _handle_events(self, events: list[h2.events.Event]) -> None:
+        self.frames_heard += len(events)
         for event in events:
             try:
                 await self._handle_event(event)
@@ -382,10 +422,13 @@ class _Http2(H2Protocol):
     async def _send_data(self, stream_id: int) -> None:
         # One write serves for a response's last data and its end. Nothing in here yields.
         self._holds_output = True
+        credit = self.connection.outbound_flow_control_window
         try:
             await super()._send_data(stream_id)
         finally:
             self._holds_output = False
+        if self.connection.outbound_flow_control_window < credit:
+            self._starved.pop(stream_id, None)
         await self._flush()
         if (sent_some := self._sent_some.pop(stream_id, None)) is not None:
             sent_some.set()

@@ -1,13 +1,14 @@
 """HTTP/3, where all clients share one datagram socket."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from math import inf
 
 import trio
 
-from .._listen import Lease
+from .._listen import STALLED, UNSENT, Lease, Wait
 from ._hypercorn import quic_session
-from ._site import STALLED, Site
+from ._site import Site
 from ._tasks import Tasks
 
 _READ_SIZE = 2**16
@@ -48,6 +49,11 @@ class QuicSocket:
                 await self._session.close()
             finally:
                 self._tasks.end()
+
+    def waits(self) -> Iterator[Wait]:
+        for exchange in self._tasks.exchanges:
+            if (progress := exchange.upload_progress) is not None:
+                yield Wait(exchange, UNSENT, progress, exchange.drop)
 
     def drain(self) -> None:
         self._tasks.drain()

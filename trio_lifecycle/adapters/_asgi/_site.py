@@ -7,10 +7,9 @@ from typing import Any
 from hypercorn import Config
 
 from .._common import AsgiApp
-from .._listen import Server
+from .._listen import STALLED, UNSENT, Server
 
 CUT_OFF = "requests and WebSockets cut off"
-STALLED = "clients that had stopped reading"
 UNREAD = "WebSocket messages not handled"
 
 
@@ -52,5 +51,5 @@ class Site:
     def own_up_to_losses(self) -> None:
         losses = self.server.losses
         if losses.total():
-            counts = (f"{kind}: {losses[kind]}" for kind in (CUT_OFF, STALLED, UNREAD))
+            counts = (f"{kind}: {losses[kind]}" for kind in (CUT_OFF, STALLED, UNSENT, UNREAD))
             self.server.token.note_cut_short("; ".join(counts))

@@ -1,20 +1,25 @@
 """The mechanism under every server: where its sockets come from, and what is done with them.
 
 `_address` says what is wanted, `_sources` provides it, and `_listeners` keeps it from one run to
-the next. `_server` accepts, and runs, contains and drains each connection.
+the next. `_server` accepts, and runs, contains and drains each connection, and `_stalls`
+finds those whose clients make no progress.
 """
 
 from ._address import Address, parse_bind, resolve_all
 from ._listeners import Claim
 from ._server import Connection, Server
 from ._sources import Lease
+from ._stalls import STALLED, UNSENT, Wait
 
 __all__ = [
+    "STALLED",
+    "UNSENT",
     "Address",
     "Claim",
     "Connection",
     "Lease",
     "Server",
+    "Wait",
     "parse_bind",
     "resolve_all",
 ]

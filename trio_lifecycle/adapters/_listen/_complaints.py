@@ -35,6 +35,11 @@ class Complaints:
             why = one_line(describe(error))
             log(logging.WARNING, self._server, "client_error", text, self._server, why)
 
+    def about_stall(self, kind: str, seconds: float) -> None:
+        if self.allow():
+            text = "%r dropped one of the %s, after %.3gs without progress"
+            log(logging.WARNING, self._server, "client_stalled", text, self._server, kind, seconds)
+
     def about_accepting(self, why: str) -> None:
         if self.allow():
             text = "%r cannot accept for now, so clients wait: %s"

@@ -4,7 +4,7 @@ import errno
 import heapq
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Protocol
 
@@ -19,6 +19,7 @@ from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts
 from ._listeners import Claim, Listener
 from ._sources import Lease
+from ._stalls import PATIENCE, SHORT_PATIENCE, Stalls, Wait
 
 # How long a silent client gets to speak, once the server is draining.
 _LINGER = 0.5
@@ -45,6 +46,9 @@ class Connection(Protocol):
     def idle_since(self) -> float | None:
         """Since when it has had no work in hand, or None."""
 
+    def waits(self) -> Iterable[Wait]:
+        """Say what it is waiting for its client to do, at this moment."""
+
     async def run(self) -> None:
         """Serve the client. Errors are logged, and harm nobody else."""
 
@@ -58,7 +62,9 @@ class Connection(Protocol):
 class Server:
     """One run of a server: it accepts until its turn, and then sees its clients off."""
 
-    def __init__(self, token: StopToken, *, for_probes: bool = False) -> None:
+    def __init__(
+        self, token: StopToken, *, for_probes: bool = False, patience: float | None = None
+    ) -> None:
         self.inside = Inside()
         self.token = token
         self.for_probes = for_probes
@@ -74,6 +80,8 @@ class Server:
         self._retiring = trio.CancelScope()
         self._retires = False
         self._crowded = False
+        self._stalls = Stalls(patience or PATIENCE, self._waits, self._drop)
+        self._watching: trio.CancelScope | None = None
 
     @staticmethod
     def prepare() -> None:
@@ -114,6 +122,8 @@ class Server:
                     self._begin_draining(time_to_keep)
                     await self._see_clients_off(claim)
                 finally:
+                    if self._watching is not None:
+                        self._watching.cancel()
                     for connection in self._connections:
                         connection.hang_up()
         finally:
@@ -168,6 +178,7 @@ class Server:
         self.deadline = now + left - time_to_keep(left)
         self._nursery.cancel_scope.deadline = self.deadline
         self.draining.set()
+        self._stalls.hurry(inf)
         self._nursery.start_soon(self._tell_connections, list(self._connections), name="draining")
 
     async def _tell_connections(self, connections: list[Connection]) -> None:
@@ -230,6 +241,8 @@ class Server:
 
     async def _make_room(self, why: str) -> None:
         self.complaints.about_accepting(why)
+        for server in _SERVERS.get():
+            server._stalls.hurry(SHORT_PATIENCE)
         patience = _EVICT_FOR_PROBES_AFTER if self.for_probes else _EVICT_AFTER
         cutoff = trio.current_time() - patience
         idle = [
@@ -242,9 +255,29 @@ class Server:
             connection.hang_up()
         await trio.sleep(_RETRY_AFTER)
 
+    def _waits(self) -> Iterable[Wait]:
+        for connection in self._connections:
+            yield from connection.waits()
+        if not self._connections and self._watching is not None:
+            self._watching.cancel()  # an idle server takes no steps
+            self._watching = None
+
+    async def _watch_for_stalls(self, scope: trio.CancelScope) -> None:
+        with scope:
+            await self._stalls.watch()
+
+    def _drop(self, wait: Wait, seconds: float) -> None:
+        self.complaints.about_stall(wait.kind, seconds)
+        if self.draining.is_set():  # but for our stop, it would have had longer
+            self.losses[wait.kind] += 1
+        wait.drop()
+
     def _admit(self, lease: Lease, sock: socket.socket) -> None:
         connection = self._connect(lease, trio.socket.from_stdlib_socket(sock))
         self._connections.add(connection)
+        if self._watching is None:
+            self._watching = trio.CancelScope()
+            self._nursery.start_soon(self._watch_for_stalls, self._watching, name="stalls")
         if self.draining.is_set():
             connection.drain()
         if lease.worker is not None:

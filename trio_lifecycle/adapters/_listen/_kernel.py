@@ -1,13 +1,35 @@
 """What Linux can tell about a connection. Elsewhere, each answer is that there is no news."""
 
 import select
+import socket
+import struct
 import sys
+from contextlib import suppress
 
 from trio.socket import SocketType
+
+
+def reset(sock: SocketType) -> None:
+    """Close so that the client cannot take a part for the whole, and the buffers are freed."""
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
 
 if sys.platform == "linux":
     import fcntl
     import termios
+
+    # The fields tcpi_bytes_acked and tcpi_bytes_received of struct tcp_info.
+    _BYTE_COUNTS = struct.Struct("120xQQ")
+
+    def delivered_and_received(sock: SocketType) -> tuple[int, int]:
+        """Return how many bytes have gone each way on a TCP connection."""
+        try:
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)
+            return _BYTE_COUNTS.unpack(info)
+        except (OSError, struct.error):
+            return 0, 0
 
     def unread(sock: SocketType) -> int:
         return _count(sock, termios.FIONREAD)
@@ -30,6 +52,9 @@ if sys.platform == "linux":
         return int.from_bytes(fcntl.ioctl(sock.fileno(), request, bytes(4)), sys.byteorder)
 
 else:  # pragma: no cover
+
+    def delivered_and_received(sock: SocketType) -> tuple[int, int]:
+        return 0, 0
 
     def unread(sock: SocketType) -> int:
         return 0
