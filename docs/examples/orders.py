@@ -65,6 +65,11 @@ api = Starlette(routes=[Route("/orders", accept, methods=["POST"])])
 if __name__ == "__main__":
     host = os.environ.get("HOST", "127.0.0.1")
     config = Config.from_mapping(bind=f"{host}:{os.environ.get('PORT', 8000)}")
+    times = {
+        name.lower(): float(os.environ[name])
+        for name in ("SHUTDOWN_TIMEOUT", "DRAIN_DELAY")
+        if os.environ.get(name)
+    }
     db = tl.resource(database, checks=[tl.Check(ping, interval=2)])
     tl.run(
         systemd(),
@@ -73,6 +78,5 @@ if __name__ == "__main__":
         tl.job(migrate, needs={"db": db}),
         tl.Service(worker, needs={"db": db}, restart=tl.Restart(limit=5)),
         asgi_server(api, config),
-        shutdown_timeout=float(os.environ.get("SHUTDOWN_TIMEOUT", 8)),
-        drain_delay=float(os.environ.get("DRAIN_DELAY", 0)),
+        **times,
     )

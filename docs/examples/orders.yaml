@@ -11,7 +11,6 @@ spec:
     metadata:
       labels: {app: orders}
     spec:
-      terminationGracePeriodSeconds: 30 # more than shutdown_timeout + 1 s
       containers:
         - name: orders
           image: orders:1.0
@@ -21,11 +20,9 @@ spec:
             - {name: PORT, value: "8000"}
             - {name: PROBE_PORT, value: "8001"}
             - {name: ORDERS_DB, value: /data/orders.db}
-            - {name: SHUTDOWN_TIMEOUT, value: "25"}
-            - {name: DRAIN_DELAY, value: "5"} # until no more traffic is sent here
           ports:
             - containerPort: 8000
-          readinessProbe:
+          readinessProbe: # being polled, the program serves on after SIGTERM while requests come
             httpGet: {path: /readyz, port: 8001}
             periodSeconds: 2
             failureThreshold: 2

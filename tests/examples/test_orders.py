@@ -14,6 +14,7 @@ from docs.examples.demo import Orders, demonstrate, load, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 UNITS = ["orders.service", "orders.socket", "orders-workers.service"]
+DEFAULT_BUDGET = 8
 
 
 # httpx leaves a request's body unclosed when the server has gone before it could be sent.
@@ -78,7 +79,8 @@ def test_the_service_unit_outlasts_the_budget(name, margin):
     settings = dict(
         line.removeprefix("Environment=").split("=", 1) for line in text.splitlines() if "=" in line
     )
-    assert int(settings["TimeoutStopSec"]) > int(settings["SHUTDOWN_TIMEOUT"]) + margin
+    assert not {"SHUTDOWN_TIMEOUT", "DRAIN_DELAY"} & settings.keys()
+    assert int(settings["TimeoutStopSec"]) > DEFAULT_BUDGET + margin
 
 
 def test_the_kubernetes_manifest_has_the_services_that_it_needs():
@@ -99,8 +101,8 @@ def test_the_kubernetes_manifest_keeps_the_rules_of_the_manual():
     pod = workload["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     env = {variable["name"]: variable["value"] for variable in container["env"]}
-    budget, delay = float(env["SHUTDOWN_TIMEOUT"]), float(env["DRAIN_DELAY"])
     readiness = container["readinessProbe"]
-    assert pod["terminationGracePeriodSeconds"] > budget + 1
-    assert readiness["periodSeconds"] * readiness["failureThreshold"] < delay < 0.8 * budget
+    assert not {"SHUTDOWN_TIMEOUT", "DRAIN_DELAY"} & env.keys()
+    assert pod.get("terminationGracePeriodSeconds", 30) > DEFAULT_BUDGET + 1
+    assert readiness["httpGet"]["path"] == "/readyz"
     assert readiness["httpGet"]["port"] == int(env["PROBE_PORT"])

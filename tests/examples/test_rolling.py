@@ -23,7 +23,7 @@ listen orders
     option httpchk GET /readyz
     timeout check 2s
     stats uri /stats
-    default-server check inter 200ms fall 2 rise 2
+    default-server check inter 1s fall 2 rise 2
     server a 127.0.0.1:{a.port} port {a.probe_port}
     server b 127.0.0.1:{b.port} port {b.probe_port}
 """
@@ -48,16 +48,14 @@ def both_are_up(port):
         return sum(row[1] in ("a", "b") and "UP" in row for row in rows) == 2
 
 
-def roll(folder, drain_delay):
+def roll(folder, **settings):
     """Return the failed requests."""
-    with (
-        Orders(folder, DRAIN_DELAY=drain_delay) as a,
-        Orders(folder, DRAIN_DELAY=drain_delay) as b,
-    ):
+    with Orders(folder, **settings) as a, Orders(folder, **settings) as b:
         a.start()
         b.start()
         with haproxy(folder, a, b) as port:
             wait_until(lambda: both_are_up(port), "HAProxy")
+            time.sleep(3)  # HAProxy takes a copy for up before it has polled it even once
             statuses = []
             with load(port) as (acknowledged, failures):
                 while len(statuses) < 4 or len(acknowledged) < 5000:
@@ -68,7 +66,7 @@ def roll(folder, drain_delay):
                     wait_until(lambda: both_are_up(port), "HAProxy to see the new copy")
         statuses += [a.terminate(), b.terminate()]
     print(
-        f"\ndrain_delay={drain_delay}: {len(statuses) - 2} restarts, "
+        f"\n{settings or 'defaults'}: {len(statuses) - 2} restarts, "
         f"{len(acknowledged)} orders acknowledged, {len(failures)} requests failed"
     )
     assert set(statuses) == {0}
@@ -77,8 +75,8 @@ def roll(folder, drain_delay):
 
 
 def test_a_rolling_restart_fails_no_request(tmp_path):
-    assert roll(tmp_path, drain_delay=1.5) == []
+    assert roll(tmp_path) == []
 
 
 def test_without_a_drain_delay_requests_do_fail(tmp_path):
-    assert roll(tmp_path, drain_delay=0)
+    assert roll(tmp_path, DRAIN_DELAY=0)

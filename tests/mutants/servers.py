@@ -48,5 +48,11 @@ MUTANTS = [
     Mutant("our own delay is no stall", "adapters/_listen/_stalls",
            "min(trio.current_time() - began, pause)", "trio.current_time() - began",
            "adapters/servers/test_stalls blocked_loop"),
+    Mutant("a probe is no request", "adapters/_listen/_traffic",
+           "traffic.forget_request(noted_at)", "pass", "adapters/test_traffic mounted"),
+    Mutant("traffic reaches the outermost lifecycle", "adapters/_listen/_traffic",
+           "*_, outermost =", "outermost, *_ =", "adapters/test_traffic subtree"),
+    Mutant("workers tell their master of polls", "_program/_worker",
+           'await self._send(type="poll")', "pass", "command/test_drain_delay every_worker"),
 ]
 # fmt: on

@@ -222,6 +222,11 @@ class Child:
             case "give_back":
                 self._borrowed.discard(message["key"])
                 await crew.shared.take_back(self._seat, only=message["key"])
+            case "poll":
+                crew.shared.traffic.note_poll(now)
+            case "traffic":
+                silence = crew.shared.silence_needed if crew.is_last else 0
+                await self._tell(type="answer", id=message["id"], silence=silence)
             case "progress":
                 self.progress = str(message["text"]) or self.progress
             case "running" if not self._was_running and not self.is_stopping:

@@ -133,6 +133,9 @@ class Master(Commands):
             elif first_at == inf:
                 first_at = trio.current_time()
                 logger.info("stops, because of %s", name)
+                is_first_stop = not self.app.token.cancelled
+                if number == signal.SIGTERM and is_first_stop and self._shared is not None:
+                    self._shared.silence_needed = self._shared.traffic.silence_needed(first_at)
                 self.app.stop(name)
             elif trio.current_time() > first_at + _SAME_SIGNAL_WITHIN:
                 logger.warning("a second signal (%s) ends the workers' budgets", name)

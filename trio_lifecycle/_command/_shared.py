@@ -1,4 +1,4 @@
-"""What the master keeps for all its workers: listening sockets, and control sockets."""
+"""What the master keeps for all its workers: listening sockets, control sockets, and polls."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import trio
 
 from .. import Group, Service
 from .._base._wire import Message
+from .._rules._traffic import Traffic
 from ..adapters._listen import Address, Lease
 from ..adapters._listen._sources import obtain
 
@@ -29,6 +30,10 @@ class Shared:
         self._make_control = make_control
         self._items: dict[str, _Item] = {}
         self._lock = trio.Lock()
+        #: The polls of `/readyz` that any worker has had, those of earlier sets included.
+        self.traffic = Traffic()
+        #: After SIGTERM to the master, how long a worker must have had no request before it stops.
+        self.silence_needed = 0.0
 
     async def lend(self, user: object, request: Message) -> tuple[str, list[int]]:
         """Return the key of what was asked for, and its descriptors."""

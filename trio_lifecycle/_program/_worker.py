@@ -29,6 +29,7 @@ STACKS = signal.SIGURG
 
 # A worker lets the others accept first once it has this many connections more than they have.
 _MORE_THAN_PEERS = 4
+_ANSWER_WITHIN = 1.0
 
 
 class Refused(OSError):
@@ -55,6 +56,8 @@ class Worker:
         self._changed = trio.Event()
         self._counts: memoryview | None = None
         self._connections = 0
+        self._traffic = app._supervisor.traffic
+        self._is_telling_of_poll = False
 
     async def run(self, program: Callable[[], Awaitable[Any]]) -> Any:
         """Shake hands with the master, and then run the program with the link beside it."""
@@ -69,7 +72,7 @@ class Worker:
         if welcome is None:
             return "the master has gone"
         self._settle_in(welcome)
-        _role.worker = self
+        _role.worker = self._traffic.master = self
         logger.addFilter(self._mark)
         try:
             async with trio.open_nursery() as self._nursery:
@@ -85,7 +88,7 @@ class Worker:
             return status
         finally:
             # The link stays open, since its end tells the master that this process has gone.
-            _role.worker = None
+            _role.worker = self._traffic.master = None
             logger.removeFilter(self._mark)
             self._socket.detach()
 
@@ -146,6 +149,27 @@ class Worker:
         if _role.worker is self and (self.is_last or not self._app.token.cancelled):
             with suppress(RuntimeError):  # the program is over, and the master will see that
                 self._nursery.start_soon(lambda: self._send(type="give_back", key=key))
+
+    # What the drain delay asks
+
+    def note_poll(self) -> None:
+        async def tell() -> None:
+            await self._send(type="poll")
+            self._is_telling_of_poll = False
+
+        if not self._is_telling_of_poll:  # or they would pile up while the master is paused
+            self._is_telling_of_poll = True
+            with suppress(RuntimeError):  # the program is over
+                self._nursery.start_soon(tell)
+
+    async def silence_needed(self) -> float:
+        """Ask the master, which alone knows why this worker got SIGTERM."""
+        if self.is_replaced:
+            return 0
+        with trio.move_on_after(_ANSWER_WITHIN):
+            answer = await self._questions.ask(type="traffic")
+            return 0 if answer is None else float(answer["silence"])
+        return self._traffic.silence_needed(trio.current_time()) if self.is_last else 0
 
     # The link
 

@@ -12,7 +12,7 @@ from .._data._service import Options
 from .._program import _role
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
-from ._listen import Server
+from ._listen import Server, note_probe
 
 
 def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
@@ -33,11 +33,12 @@ def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
     }
 
     async def answer(scope: Message) -> tuple[int, object]:
-        view = views.get(scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/"))
-        if view is None:
+        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
+        if (view := views.get(path)) is None:
             return 404, {"error": f"not found; there are {', '.join(views)}"}
         if scope["method"] not in ("GET", "HEAD"):
             return 405, {"error": "use GET or HEAD"}
+        note_probe(controller, is_for_readiness=path == "/readyz")
         health = await view()
         if _role.worker is not None and _role.worker.is_replaced:
             # Its successors are in service, and the one who asks cannot tell them from it.

@@ -45,7 +45,9 @@ def tcp_server(
         sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in claim.addresses]
         task_status.started([trio.SocketListener(sock) for sock in sockets])
         try:
-            await server.serve(claim, lambda _, sock: _Connection(server, sock, handle))
+            await server.serve(
+                claim, lambda _, sock: _Connection(server, sock, handle), waits_of=_Connection.waits
+            )
         finally:
             if server.losses:
                 counts = (f"{kind}: {count}" for kind, count in server.losses.items())
@@ -72,6 +74,7 @@ class _Connection:
         self._handle = handle
 
     async def run(self) -> None:
+        self._server.note_request()
         try:
             with self._socket:
                 await self._handle(trio.SocketStream(self._socket))

@@ -57,11 +57,12 @@ class HttpConnection:
         if self._session is None or self._socket.fileno() == -1:
             return
         if self._write_lock.locked() or self._is_awaiting_delivery():
-            # Until this is written, the reader and every stream may be held up behind it.
-            delivered, _ = _kernel.delivered_and_received(self._socket)
-            progress = self._writes_done, delivered, _kernel.undelivered(self._socket)
-            yield Wait(self, STALLED, progress, self.drop)
-        elif waits := list(self._session.waits()):
+            moved = _kernel.delivered_and_received(self._socket), _kernel.undelivered(self._socket)
+            yield Wait(self, STALLED, (self._writes_done, moved), self.drop)
+            # The reader may be held up behind the write, and so cannot hear of other progress.
+            if self._socket.fileno() == -1 or _kernel.is_full(self._socket):
+                return
+        if waits := list(self._session.waits()):
             # On a slow link, bytes move for a long time before a frame or a TLS record is whole.
             _, received = _kernel.delivered_and_received(self._socket)
             if received != self._received and self._session.frames_heard == self._frames_heard:

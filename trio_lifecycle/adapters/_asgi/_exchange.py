@@ -92,6 +92,7 @@ class Exchange(ABC):
 
     async def run(self) -> None:
         site = self._site
+        site.server.note_request()
         try:
             with self._handler:
                 await self._call_app()

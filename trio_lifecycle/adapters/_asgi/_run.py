@@ -53,7 +53,9 @@ async def run_site(
             [_url(lease, addresses[lease]) for lease in addresses if lease not in quic]
         )
         try:
-            await server.serve(claim, connect, time_to_keep=_time_for_lifespan)
+            await server.serve(
+                claim, connect, time_to_keep=_time_for_lifespan, waits_of=lambda each: each.waits()
+            )
         finally:
             site.own_up_to_losses()
 

@@ -10,6 +10,7 @@ from ._listeners import Claim
 from ._server import Connection, Server
 from ._sources import Lease
 from ._stalls import STALLED, UNSENT, Wait
+from ._traffic import note_probe
 
 __all__ = [
     "STALLED",
@@ -20,6 +21,7 @@ __all__ = [
     "Lease",
     "Server",
     "Wait",
+    "note_probe",
     "parse_bind",
     "resolve_all",
 ]

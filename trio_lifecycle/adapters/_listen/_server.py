@@ -6,12 +6,12 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Iterable
 from math import inf
-from typing import Protocol
+from typing import Any, Protocol
 
 import trio
 from trio.lowlevel import RunVar
 
-from ... import StopToken
+from ... import StopToken, current_controller
 from ..._base import _forks
 from ..._core._inside import Inside
 from ._activation import activated
@@ -20,6 +20,7 @@ from ._descriptors import is_crowded, reserve_starts
 from ._listeners import Claim, Listener
 from ._sources import Lease
 from ._stalls import PATIENCE, SHORT_PATIENCE, Stalls, Wait
+from ._traffic import note_request, traffic_of
 
 # How long a silent client gets to speak, once the server is draining.
 _LINGER = 0.5
@@ -45,9 +46,6 @@ class Connection(Protocol):
     @property
     def idle_since(self) -> float | None:
         """Since when it has had no work in hand, or None."""
-
-    def waits(self) -> Iterable[Wait]:
-        """Say what it is waiting for its client to do, at this moment."""
 
     async def run(self) -> None:
         """Serve the client. Errors are logged, and harm nobody else."""
@@ -81,12 +79,18 @@ class Server:
         self._retires = False
         self._crowded = False
         self._stalls = Stalls(patience or PATIENCE, self._waits, self._drop)
+        self._traffic = traffic_of(current_controller())
         self._watching: trio.CancelScope | None = None
 
     @staticmethod
     def prepare() -> None:
         """Call this when a server is described, which is before any service can start a child."""
         activated()
+
+    def note_request(self) -> None:
+        """Call this in the task that serves a request, which may put off the program's stop."""
+        if not self.for_probes:
+            note_request(self._traffic)
 
     def retire(self) -> None:
         """Drain and return now, for good, without waiting for a turn."""
@@ -99,12 +103,14 @@ class Server:
         connect: Callable[[Lease, trio.socket.SocketType], Connection],
         *,
         time_to_keep: Callable[[float], float] = lambda seconds_left: 0,
+        waits_of: Callable[[Any], Iterable[Wait]] = lambda connection: (),
     ) -> None:
         """Serve until the turn, then drain. A datagram socket counts as one long connection.
 
         `time_to_keep` says how much of the turn the caller needs for itself afterwards.
+        `waits_of` says what a connection is waiting for its client to do, at this moment.
         """
-        self._connect = connect
+        self._connect, self._waits_of = connect, waits_of
         with self.token.scope():
             await self.inside.until_trial_is_over()
         if self.inside.is_on_trial:
@@ -257,7 +263,7 @@ class Server:
 
     def _waits(self) -> Iterable[Wait]:
         for connection in self._connections:
-            yield from connection.waits()
+            yield from self._waits_of(connection)
         if not self._connections and self._watching is not None:
             self._watching.cancel()  # an idle server takes no steps
             self._watching = None
