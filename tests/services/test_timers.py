@@ -13,6 +13,7 @@ from trio_lifecycle._rules._deadlines import Deadlines
 from trio_lifecycle.testing import ManualToken, fake
 
 from ..helpers import explored, logged, run_for, steady
+from ..places import PLACES, placed
 
 
 class Wakes(list):
@@ -79,8 +80,10 @@ async def test_a_failed_wake_is_due_again_one_backoff_after_it_ended(caplog):
         assert wakes.timers.nearest() is None
         wakes.timers.hold("k", 40)
         await trio.sleep(10.5)
+        retry_at = wakes.timers.nearest()
+        wakes.timers.release("k")
     assert [time for _, time in wakes] == [0, 11, 23, 40]
-    assert wakes.timers.nearest() == 51  # a success forgets the failures
+    assert retry_at == 51  # a success forgets the failures
     assert len(logged(caplog, "wake_failed")) == 3
 
 
@@ -164,12 +167,13 @@ async def test_there_is_one_firer():
 
 
 @explored()
-async def test_nothing_fires_once_the_token_has():
-    wakes, token = Wakes(), ManualToken()
+async def test_only_what_is_due_fires_once_the_token_has():
+    wakes, token = Wakes(lambda key: trio.sleep(2)), ManualToken()
     wakes.timers.hold("k", 0)
+    wakes.timers.hold("later", 1)
     token.fire()
     await wakes.timers.run(stop_token=token)
-    assert wakes == []
+    assert (wakes, token.cut_short) == ([("k", 0)], [])
 
 
 def test_holds_cost_a_logarithmic_number_of_comparisons():
@@ -202,54 +206,127 @@ def test_holding_one_key_a_million_times_leaves_memory_flat():
     assert size < 10_000
 
 
-class TestPeriodic:
+class TestAtTheStop:
+    @staticmethod
+    def failing(until):
+        """Timers with one hold that is due at once, and whose wakes fail before `until`."""
+
+        async def then(key):
+            if trio.current_time() < until:
+                raise OSError("down")
+
+        wakes = Wakes(then)
+        wakes.timers.hold("k", 0)
+        return wakes
+
+    @pytest.mark.parametrize("where", PLACES)
+    @explored(5)
+    async def test_a_hold_that_cannot_be_woken_is_cut_short(self, where, caplog):
+        wakes = self.failing(inf)
+        wakes.timers.hold("not due", 1000)
+        async with placed(where, tl.Service(wakes.timers.run, name="t")) as (app, path):
+            await trio.sleep(0.5)
+        assert list(app.report.cut_short) == [path]
+        [line] = logged(caplog, "cut_short")
+        assert "left 1 of its timers' holds overdue" in line.message
+        assert {record.service for record in logged(caplog, "wake_failed")} == {path}
+        assert [time for _, time in wakes] == [0, 0.5, 2.5, 6.5]
+        assert wakes.timers.nearest() == 14.5
+
+    @pytest.mark.parametrize(("until", "times"), [(0.5, [0, 0.5]), (2, [0, 0.5, 2.5])])
+    @pytest.mark.parametrize("where", PLACES)
+    @explored(5)
+    async def test_a_retry_in_the_turn_saves_it(self, where, until, times):
+        wakes = self.failing(until)
+        async with placed(where, tl.Service(wakes.timers.run)) as (app, _):
+            await trio.sleep(0.5)
+        assert ([time for _, time in wakes], app.report.clean) == (times, True)
+        assert trio.current_time() == times[-1]
+
     @explored()
-    async def test_no_drift_no_overlap_and_no_burst(self, caplog):
-        calls, takes = [], iter([1, 10, 25, 3, 4])
+    async def test_a_hold_made_on_the_way_out_is_woken(self):
+        async def then(key):
+            if key < 3:
+                wakes.timers.hold(key + 1, 0)
 
-        async def tick(db):
-            calls.append((db, trio.current_time()))
-            await trio.sleep(next(takes))
-
-        db = fake("db", value="pool")
-        report = await run_for(61, tl.lifecycle(db, tl.periodic(tick, every=10, needs={"db": db})))
-        assert calls == [("pool", time) for time in (0, 10, 20, 50, 60)]
-        assert (report.duration, report.clean) == (3, True)  # the last call could finish
-        assert [r.message for r in logged(caplog, "beats_skipped")] == [
-            "'tick' fell behind, and skips 2 of its beats"
-        ]
-
-    @explored(1)
-    async def test_rounding_costs_no_beat(self):
-        calls = []
-
-        async def tick(stop_token):
-            calls.append(stop_token.cancelled)
-            await trio.sleep_until(len(calls) * 0.1)
-
-        await run_for(99.95, tl.lifecycle(tl.periodic(tick, every=0.1)))
-        assert calls == [False] * 1000
+        wakes = Wakes(then)
+        last = fake("last", stop=lambda: wakes.timers.hold(1, trio.current_time()))
+        report = await run_for(1, tl.lifecycle(tl.Service(wakes.timers.run), last))
+        assert (wakes, report.clean) == ([(1, 1), (2, 1), (3, 1)], True)
 
     @explored()
-    async def test_an_error_is_the_services_failure(self):
-        async def tick():
-            raise OSError
+    async def test_keys_that_hold_themselves_again_do_not_keep_it_from_stopping(self):
+        async def then(key):
+            wakes.timers.hold(key, trio.current_time() + 1)
+            await trio.sleep(2)
 
-        with pytest.RaisesGroup(OSError):
-            await tl.lifecycle(tl.periodic(tick, every=10, restart=steady(limit=2))).run()
-        assert trio.current_time() == 2
+        wakes = Wakes(then)
+        wakes.timers.hold("k", 0)
+        report = await run_for(2.5, tl.lifecycle(tl.Service(wakes.timers.run)))
+        assert (trio.current_time(), report.clean) == (4, True)
 
+    @pytest.mark.parametrize("graceful", [True, False])
+    @explored()
+    async def test_wakes_that_run_out_of_time_are_counted(self, graceful, caplog):
+        wakes = Wakes(lambda key: trio.sleep_forever())
+        for key in "abc":
+            wakes.timers.hold(key, 0)
+        report = await run_for(1, tl.lifecycle(tl.Service(wakes.timers.run, graceful=graceful)))
+        assert (report.clean, len(wakes)) == (False, 3)
+        assert "left 3 of" in logged(caplog, "cut_short")[-1].message
 
-@pytest.mark.parametrize(("seconds", "expected"), [(2, []), (25, [3, 13, 23])])
-async def test_the_beat_counts_from_the_delay(autojump_clock, seconds, expected):
-    calls = []
-    beat = tl.periodic(lambda: calls.append(trio.current_time()), every=10, delay=3)
-    async with tl.lifecycle(beat) as app:
-        await trio.sleep(seconds)
-    assert (calls, trio.current_time(), app.report.clean) == (expected, seconds, True)
+    @explored()
+    async def test_a_service_that_passes_no_token_is_counted_too(self):
+        wakes = self.failing(inf)
+        report = await run_for(2, tl.lifecycle(tl.Service(lambda: wakes.timers.run(), name="t")))
+        assert list(report.cut_short) == ["t"]
 
+    @pytest.mark.parametrize("where", PLACES)
+    @pytest.mark.parametrize("of_host", [False, True])
+    @explored(5)
+    async def test_a_restart_leaves_them_to_the_next_run(self, where, of_host):
+        wakes = self.failing(1)
+        async with placed(where, tl.Service(wakes.timers.run, name="t")) as (app, path):
+            await trio.sleep(0.5)
+            await app.restart(path.split("/")[0] if of_host else path)
+            await trio.sleep(5)
+        assert (wakes, app.report.clean) == ([("k", 0), ("k", 1)], True)
 
-@pytest.mark.parametrize("delay", [-1, inf, "3"])
-def test_a_bad_delay_is_named(delay):
-    with pytest.raises((TypeError, ValueError), match="delay"):
-        tl.periodic(print, every=1, delay=delay)
+    @explored()
+    async def test_a_subtree_that_fails_and_comes_back_is_no_loss(self):
+        wakes = self.failing(20)
+        inner = tl.Service(wakes.timers.run), fake("crash", fail_after=0.5, failures=1)
+        host = tl.resource(lambda: tl.lifecycle(*inner), name="host", restart=steady())
+        report = await run_for(60, tl.lifecycle(host))
+        assert (wakes.timers.nearest(), report.clean) == (None, True)
+
+    @pytest.mark.parametrize(("due", "lost"), [(3, ["t"]), (30, [])])
+    @explored()
+    async def test_a_restart_that_the_shutdown_overtakes(self, due, lost):
+        wakes = Wakes()
+        wakes.timers.hold("k", due)
+        db = fake("db", fail_after=1, restart=steady(20), critical=False)
+        service = tl.Service(
+            lambda db, stop_token: wakes.timers.run(stop_token=stop_token),
+            name="t",
+            needs={"db": db},
+            critical=False,
+        )
+        report = await run_for(5, tl.lifecycle(db, service))
+        assert (wakes, list(report.cut_short)) == ([], lost)
+
+    @explored()
+    async def test_the_removal_of_a_member_tells_of_it(self):
+        wakes = self.failing(inf)
+        async with tl.lifecycle(group := tl.group()) as app:
+            await app.value(group).add(tl.Service(wakes.timers.run, name="t"))
+            report = await app.value(group).remove("t")
+        assert list(report.cut_short) == ["group/t"]
+
+    @pytest.mark.parametrize("trigger", [tl.Trigger.STOP, tl.Trigger.RESTART])
+    @explored(3)
+    async def test_with_no_lifecycle_and_no_deadline_a_hold_gets_one_try(self, trigger):
+        wakes, token = self.failing(inf), ManualToken()
+        token.fire(trigger)
+        await wakes.timers.run(stop_token=token)
+        assert len(wakes) == len(token.cut_short) == (trigger is tl.Trigger.STOP)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Generic, TypeVar
 
 import trio
@@ -14,8 +15,10 @@ from .._base._errors import describe
 from .._base._log import log
 from .._base._text import one_line
 from .._data._backoff import Backoff, delay
+from .._data._states import Trigger
 from .._data._token import StopToken
 from .._rules._deadlines import Deadlines
+from ._footing import Footing
 
 K = TypeVar("K", bound=Hashable)
 
@@ -38,8 +41,9 @@ class Timers(Generic[K]):
         _arguments.instance("backoff", backoff, Backoff)
         self._wake = wake
         self._backoff = backoff
-        # A hold is in one of two queues, so that the firer never sees a key that is waking.
+        # A hold is in one of three queues, so that the firer never sees a key that is waking.
         self._idle: Deadlines[K] = Deadlines()
+        self._retries: Deadlines[K] = Deadlines()
         self._waking: Deadlines[K] = Deadlines()
         # The keys that are waking, and whether hold() or release() has overruled each wake.
         self._overruled: dict[K, bool] = {}
@@ -47,6 +51,8 @@ class Timers(Generic[K]):
         self._sleep: trio.CancelScope | None = None
         self._live = False
         self._by_hand = 0
+        # During its last turn to stop, when that came.
+        self._stopped_at: float | None = None
 
     def hold(self, key: K, deadline: float) -> None:
         """Wake ``key`` at ``deadline``, on Trio's clock, in place of any earlier hold on it."""
@@ -59,6 +65,7 @@ class Timers(Generic[K]):
             self._overruled[key] = True
             self._waking.set(key, deadline)
         else:
+            self._retries.discard(key)
             self._idle.set(key, deadline)
             self._aim()
 
@@ -68,14 +75,14 @@ class Timers(Generic[K]):
         if key in self._overruled:
             self._overruled[key] = True
             self._waking.discard(key)
-        elif self._idle.discard(key):
+        elif self._idle.discard(key) or self._retries.discard(key):
             self._aim()
 
     def nearest(self) -> float | None:
         """Return the earliest deadline held, or ``None``."""
-        if not self._idle and not self._waking:
+        if not (self._idle or self._retries or self._waking):
             return None
-        return min(self._idle.nearest(), self._waking.nearest())
+        return min(self._next_wake(), self._waking.nearest())
 
     async def fire_due(self) -> None:
         """Wake all that is due, side by side, and wait for those wakes. This is for tests.
@@ -101,7 +108,9 @@ class Timers(Generic[K]):
     ) -> None:
         """Fire holds as they fall due: ``Service(timers.run)``.
 
-        When asked to stop it waits for the wakes in progress. The other holds are kept.
+        At its last turn to stop it wakes the holds that are due or await a retry, and waits for
+        the wakes. Those that it cannot wake count as cut short. The other holds are kept, and so
+        are all at a restart.
 
         Raises:
             RuntimeError: While another :meth:`run` or a :meth:`fire_due` is live.
@@ -109,34 +118,94 @@ class Timers(Generic[K]):
         if self._live or self._by_hand:
             raise RuntimeError("these timers have a firer already: run() or fire_due() is live")
         self._live = True
+        if (footing := Footing.find()) is not None:
+            footing.note_run_again()
         until: AbstractContextManager[object] = stop_token.scope() if stop_token else nullcontext()
         try:
             task_status.started()
             async with trio.open_nursery() as nursery:
                 with until:
                     while True:
-                        with trio.move_on_at(self._idle.nearest()) as self._sleep:
+                        with trio.move_on_at(self._next_wake()) as self._sleep:
                             await trio.sleep_forever()
                         await trio.lowlevel.checkpoint_if_cancelled()
                         self._fire(nursery)
+                if stop_token is not None and _is_for_good(stop_token, footing):
+                    await self._finish(nursery, stop_token)
         finally:
+            stopped_at, self._stopped_at = self._stopped_at, None
             self._live = False
             self._sleep = None
-            if self._idle:
-                text = "timers stopped with %d holds not fired"
-                log(logging.INFO, None, "holds_left", text, len(self._idle))
+            self._give_account(stop_token, footing, stopped_at)
+
+    async def _finish(self, nursery: trio.Nursery, token: StopToken) -> None:
+        """Wake what is overdue. Holds that fall due later are left, or this might never end."""
+        self._stopped_at = stopped_at = trio.current_time()
+        for key in self._failures:
+            if self._retries.get(key) is not None:
+                self._retries.set(key, stopped_at)  # a backoff ends when the turn comes
+        while True:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._fire(nursery)
+            retry_at = self._retries.nearest()
+            # Without a deadline, a wake that always fails would hold up the stop for good.
+            if not retry_at < token.deadline < math.inf:
+                if not self._overruled:
+                    return
+                retry_at = math.inf
+            with trio.move_on_at(retry_at) as self._sleep:
+                await trio.sleep_forever()
+
+    def _give_account(
+        self, token: StopToken | None, footing: Footing | None, stopped_at: float | None
+    ) -> None:
+        if left := len(self._idle) + len(self._retries):
+            name = None if footing is None else footing.name
+            log(logging.INFO, name, "holds_left", "timers stopped with %d holds not fired", left)
+        if footing is not None and footing.is_last_run:
+            self._count_overdue(footing.leave_unfinished, stopped_at)
+        elif token is not None and _is_for_good(token, footing):
+            self._count_overdue(token.note_cut_short, stopped_at)
+        elif token is not None and token.cancelled and footing is not None:
+            footing.unless_run_again(partial(self._count_overdue, footing.leave_unfinished, None))
+
+    def _count_overdue(self, note: Callable[[str], None], stopped_at: float | None) -> None:
+        if self._live:
+            return
+        moment = trio.current_time() if stopped_at is None else stopped_at
+        due = []
+        while (deadline := self._idle.nearest()) <= moment:
+            due.append((self._idle.pop(), deadline))
+        for key, deadline in due:
+            self._idle.set(key, deadline)
+        if count := len(due) + len(self._retries):
+            advice = (
+                "mend what makes their wakes fail, which is logged as wake_failed"
+                if self._retries
+                else "give it time for their wakes, with a longer shutdown_timeout"
+            )
+            note(f"it left {count} of its timers' holds overdue: {advice}")
+
+    def _next_wake(self) -> float:
+        return min(self._idle.nearest(), self._retries.nearest())
 
     def _aim(self) -> None:
-        if self._sleep is not None and self._sleep.deadline != (nearest := self._idle.nearest()):
+        if self._sleep is None:
+            return
+        if self._stopped_at is not None:
+            self._sleep.cancel()
+        elif self._sleep.deadline != (nearest := self._next_wake()):
             self._sleep.deadline = nearest
 
     def _fire(self, nursery: trio.Nursery) -> None:
         now = trio.current_time()
-        while (deadline := self._idle.nearest()) <= now:
-            key = self._idle.pop()
-            self._waking.set(key, deadline)
-            self._overruled[key] = False
-            nursery.start_soon(self._wake_one, key, name="timer wake")
+        latest = now if self._stopped_at is None else self._stopped_at
+        for queue, limit in (self._idle, latest), (self._retries, now):
+            while (deadline := queue.nearest()) <= limit:
+                key = queue.pop()
+                self._waking.set(key, deadline)
+                self._overruled[key] = False
+                nursery.start_soon(self._wake_one, key, name="timer wake")
 
     async def _wake_one(self, key: K) -> None:
         try:
@@ -147,7 +216,8 @@ class Timers(Generic[K]):
         except Exception as error:
             text = "the wake of timer %r failed: %s"
             why = one_line(describe(error))
-            log(logging.WARNING, None, "wake_failed", text, key, why, error=error)
+            name = footing.name if (footing := Footing.find()) else None
+            log(logging.WARNING, name, "wake_failed", text, key, why, error=error)
             if not self._overruled[key]:
                 failures = self._failures.get(key, 0)
                 self._failures[key] = failures + 1
@@ -156,5 +226,16 @@ class Timers(Generic[K]):
             del self._overruled[key]
             if (deadline := self._waking.get(key)) is not None:
                 self._waking.discard(key)
-                self._idle.set(key, deadline)
-                self._aim()
+                (self._retries if key in self._failures else self._idle).set(key, deadline)
+            self._aim()
+
+
+def _is_for_good(token: StopToken, footing: Footing | None) -> bool:
+    """Tell whether the token has fired, and no further run is to be expected."""
+    if token.cause is None:
+        return False
+    if footing is not None and footing.is_last_run:
+        return True
+    # A host's restart can reach a subtree under any trigger.
+    is_hosts_restart = footing is not None and footing.shutting_down
+    return token.cause.trigger is not Trigger.RESTART and not is_hosts_restart
