@@ -9,6 +9,7 @@ from trio_lifecycle import Check, CheckStatus, State
 from trio_lifecycle.testing import fake, sweep
 
 from ..helpers import explored, hang, logged, steady
+from ..places import PLACES, placed
 
 OK, DEGRADED, ERROR = CheckStatus
 
@@ -226,6 +227,55 @@ async def test_a_service_that_is_down(critical):
     assert (down.healthy, statuses(down)) == (not critical, {"a": status, "c": status})
     assert "restarting; its last error was RuntimeError" in down.results["a"].detail
     assert (live.healthy, back) == (True, [True] * 3)
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [True, True, True]),
+        ({"interval": 1}, [True, True, True]),
+        ({"readiness": False}, [True, True, True]),
+        ({"readiness": True}, [False, True, False]),
+        ({"liveness": True}, [True, False, False]),
+    ],
+)
+@explored(2)
+async def test_an_optional_services_failed_check_is_degraded(where, options, expected):
+    cache = fake("cache", critical=False, checks=[Check(lambda: False, name="ping", **options)])
+    async with placed(where, cache) as (app, _):
+        seen, health = await verdicts(app), await app.health()
+    [result] = (result for name, result in health.results.items() if name.endswith("ping"))
+    assert seen == ([True] * 3 if where == "group" else expected)  # members fail alone
+    assert result == tl.CheckResult(DEGRADED if seen[2] else ERROR, "the probe returned False")
+
+
+@pytest.mark.parametrize("where", PLACES)
+@explored(2)
+async def test_a_critical_services_failed_check_makes_the_program_unready(where):
+    async with placed(where, fake("db", checks=[Check(lambda: False)])) as (app, _):
+        ready = await app.readiness()
+    assert ready.healthy == (where == "group")
+
+
+@explored(3)
+async def test_an_optional_services_first_result_is_not_waited_for():
+    cache = fake("cache", critical=False, checks=[Check(trio.sleep_forever, name="c", interval=1)])
+    async with tl.lifecycle(cache) as app:
+        ready = await app.readiness()
+    assert (ready.healthy, ready.results["c"]) == (True, tl.CheckResult(DEGRADED, "no result yet"))
+
+
+@explored(3)
+async def test_an_optional_service_is_still_restarted_for_bad_health():
+    check = Check(lambda: trio.current_time() > 1.5, interval=1)
+    cache = fake("cache", critical=False, checks=[check], restart=steady(unhealthy_after=2))
+    seen = []
+    async with tl.lifecycle(cache) as app:
+        for _ in range(10):
+            await trio.sleep(0.4)
+            seen.append((await app.readiness()).healthy)
+    assert (seen, app.report.services["cache"].restarts) == ([True] * 10, 1)
 
 
 @explored()

@@ -21,7 +21,8 @@ class Check:
         probe: A function, sync or async. It fails by returning ``False``, raising or
             timing out. If it requires one positional parameter, it gets its service's value.
         name: Default: the probe's.
-        readiness: Whether it counts for :meth:`Controller.readiness`.
+        readiness: Whether it counts for :meth:`Controller.readiness`. By default it does, but
+            if its service is not critical, a failure is only ``DEGRADED``.
         liveness: Whether it counts for :meth:`Controller.liveness`.
         timeout: Seconds after which the probe is cancelled and counts as failed.
         interval: Run it in the background this often, and answer from the last result.
@@ -30,7 +31,7 @@ class Check:
 
     probe: Callable[..., object]
     name: str
-    readiness: bool
+    readiness: bool | None
     liveness: bool
     timeout: float
     interval: float | None
@@ -41,7 +42,7 @@ class Check:
         probe: Callable[..., object],
         *,
         name: str | None = None,
-        readiness: bool = True,
+        readiness: bool | None = None,
         liveness: bool = False,
         timeout: float = 5.0,
         interval: float | None = None,

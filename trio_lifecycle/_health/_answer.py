@@ -8,7 +8,7 @@ import trio
 
 from .._base._errors import describe
 from .._base._text import unique_names
-from .._data._check import CheckResult, Health
+from .._data._check import Check, CheckResult, Health
 from .._data._states import CheckStatus, State
 from .._data._token import StopToken
 from .._observe._entry import Entry
@@ -75,7 +75,20 @@ def checks_of(app: Lifecycle) -> Iterator[tuple[Monitor, Subject | None]]:
 
 def _counts(monitor: Monitor, view: View) -> bool:
     check = monitor.check
-    return view == "health" or (check.readiness if view == "readiness" else check.liveness)
+    return view == "health" or (_is_for_readiness(check) if view == "readiness" else check.liveness)
+
+
+def _is_for_readiness(check: Check) -> bool:
+    return check.readiness is None or check.readiness
+
+
+def _may_fail(check: Check, service: Subject | None, view: View) -> bool:
+    """Tell whether a failure of this check is an error, and not only `DEGRADED`."""
+    if service is None or service.is_critical:
+        return True
+    if service.is_member:
+        return False
+    return bool(check.readiness) or (check.liveness and view != "readiness")
 
 
 def _monitors(app: Lifecycle) -> Iterator[Monitor]:
@@ -97,7 +110,7 @@ def _results(app: Lifecycle, view: View, running: bool) -> Iterator[tuple[str, C
     for monitor, owner in checks_of(app):
         if _counts(monitor, view):
             result = _of_check(monitor, owner, view, running)
-            if result.status is CheckStatus.ERROR and owner is not None and owner.is_member:
+            if result.status is CheckStatus.ERROR and not _may_fail(monitor.check, owner, view):
                 result = CheckResult(CheckStatus.DEGRADED, result.detail)
             yield monitor.name, result
 
@@ -133,4 +146,4 @@ def _of_check(monitor: Monitor, service: Subject | None, view: View, running: bo
     else:
         detail = "not run: its service is down"
     optional = service is not None and not service.is_critical and not service.is_up
-    return _absent(detail, view, needed=monitor.check.readiness and not optional)
+    return _absent(detail, view, needed=_is_for_readiness(monitor.check) and not optional)

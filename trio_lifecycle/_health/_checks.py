@@ -19,6 +19,8 @@ class Patient(Protocol):
     def name(self) -> str: ...
     @property
     def streak(self) -> Streak | None: ...
+    @property
+    def trouble(self) -> str | None: ...
     def fail_unhealthy(self, error: Exception) -> None: ...
 
 
@@ -58,7 +60,7 @@ class Checks:
         if result.status is not CheckStatus.ERROR:
             self._bad_in_a_row.pop(monitor, None)
             self._passing.add(monitor)
-            if len(self._passing) == self._with_interval:
+            if len(self._passing) == self._with_interval and self._patient.trouble is None:
                 streak.healthy(self._runtime.now())
             return
         self._passing.discard(monitor)
