@@ -7,7 +7,7 @@ import re
 import tomllib
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import httpx
@@ -32,36 +32,73 @@ GROUP = "gateway"
 TLS = httpx.create_ssl_context()  # slow to make, so the tenants share it
 
 log = logging.getLogger("gateway")
+for library in "httpx", "httpcore":  # below this level they log URLs and headers, tokens and all
+    logging.getLogger(library).setLevel(logging.WARNING)
 deliveries = Counter("gateway_deliveries", "Attempts to deliver", ["tenant", "outcome"])
 
 
 @dataclass(frozen=True)
 class Plan:
-    url: str
+    url: str = field(repr=False)  # it often holds the receiver's token, so no text may quote it
     rate: float
 
     def __post_init__(self) -> None:
-        url = httpx.URL(self.url)
-        if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError(f"url must be an HTTP URL, not {self.url!r}")
-        if not (isinstance(self.rate, int | float) and 0 < self.rate <= 1000):
-            raise ValueError(f"rate must be a number above 0 and at most 1000, not {self.rate!r}")
+        if not is_http_url(self.url):
+            raise ValueError('url must be an HTTP URL in quotes, such as "https://example.com/in"')
+        if type(self.rate) not in (int, float) or not 0 < self.rate <= 1000:
+            raise ValueError("rate must be a number above 0 and at most 1000, without quotes")
+        if self.rate < 1e-9:
+            raise ValueError("rate is too small to ever deliver: remove the tenant instead")
 
 
 Plans = dict[str, Plan]
 
 
+def is_http_url(text: object) -> bool:
+    if not isinstance(text, str) or re.search(r"\s", text):
+        return False
+    try:
+        url = httpx.URL(text)
+        return url.scheme in ("http", "https") and bool(url.host) and 0 < (url.port or 80) < 65536
+    except (httpx.InvalidURL, ValueError):
+        return False
+
+
 async def read_plans() -> Plans:
     """Check everything here, where an error still fails the reload or the deploy."""
+    try:
+        document = tomllib.loads(await TENANTS.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{TENANTS} is not UTF-8: save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{TENANTS} is cut off, or is not valid TOML: {error}") from None
+    if not document:
+        raise ValueError(f"{TENANTS} is empty or cut off: to have no tenants, write tenants = []")
+    listed = document.pop("tenants") if isinstance(document.get("tenants"), list) else []
+    if not all(isinstance(table, dict) and "name" in table for table in listed):
+        raise ValueError(f"{TENANTS}: each item of tenants must have a name, a url and a rate")
     plans = {}
-    for name, table in tomllib.loads(await TENANTS.read_text("utf-8-sig")).items():
+    for name, table in [*((table.pop("name"), table) for table in listed), *document.items()]:
         try:
-            if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
-                raise ValueError("a name may have only letters, digits, _ and -")
-            plans[name] = Plan(**table)
-        except (TypeError, ValueError, httpx.InvalidURL) as error:
-            raise ValueError(f"tenant {name!r}: {error}") from None
+            if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]+", name)):
+                raise ValueError("a name is in quotes, and may have only letters, digits, _ and -")
+            if name in plans:
+                raise ValueError("it is in the file twice")
+            plans[name] = read_plan(table)
+        except ValueError as error:
+            raise ValueError(f"{TENANTS}: tenant {name!r}: {error}") from None
     return plans
+
+
+def read_plan(table: object) -> Plan:
+    if not isinstance(table, dict):
+        raise ValueError("it must be a table with a url and a rate")
+    if unknown := table.keys() - {"url", "rate"}:
+        raise ValueError(f"there is no setting {min(unknown)!r}, only url and rate")
+    if missing := {"url", "rate"} - table.keys():
+        raise ValueError(f"it has no {min(missing)}; is the file cut off?")
+    url = table["url"]
+    return Plan(url.strip() if isinstance(url, str) else url, table["rate"])
 
 
 def connect() -> Redis[bytes]:
@@ -123,9 +160,11 @@ async def deliver(
     try:
         with trio.fail_after(DELIVERY_TIMEOUT):
             response = await http.post(plan.url, content=body, headers={"Webhook-Id": event_id})
-        response.raise_for_status()
-    except (httpx.HTTPError, trio.TooSlowError) as error:
-        log.warning("event %s of %s is left for the sweep: %r", event_id, name, error)
+        failure = None if response.is_success else f"status {response.status_code}"
+    except (httpx.HTTPError, httpx.InvalidURL, trio.TooSlowError) as error:
+        failure = type(error).__name__  # its text may quote the URL, or a receiver's echo of it
+    if failure is not None:
+        log.warning("event %s of %s is left for the sweep: %s", event_id, name, failure)
         deliveries.labels(name, "failed").inc()
         return False
     deliveries.labels(name, "delivered").inc()

@@ -1,13 +1,16 @@
 """The gateway example, in real processes, with a real Redis and a receiver of its own."""
 
+import importlib.util
 import itertools
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,6 +20,8 @@ from typing import NamedTuple
 
 import httpx
 import pytest
+import trio
+from prometheus_client import REGISTRY
 
 from docs.examples import demo
 from tests.redis_server import RedisServer, needs_redis
@@ -25,6 +30,7 @@ EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 COMMAND = [sys.executable, "-m", "trio_lifecycle"]
 PATIENCE = 90
 SLOW_RATE = 5
+TOKEN = "s3cr3t"
 
 pytestmark = pytest.mark.timeout(600)
 wait_until = partial(demo.wait_until, seconds=PATIENCE)
@@ -47,7 +53,8 @@ class Receive(BaseHTTPRequestHandler):
             self.server.refused.add(event_id)
             self.send_response(500)
         else:
-            self.server.taken.append(Delivery(self.path, event_id, body, time.monotonic()))
+            path = self.path.removesuffix(f"?key={TOKEN}")
+            self.server.taken.append(Delivery(path, event_id, body, time.monotonic()))
             self.send_response(204)
         self.end_headers()
 
@@ -95,7 +102,7 @@ class Gateway:
     def configure(self, **plans):
         url = f"http://127.0.0.1:{self.receiver.server_port}"
         tables = (
-            f'[{name}]\nurl = "{url}/{name}/{version}"\nrate = {rate}\n'
+            f'[{name}]\nurl = "{url}/{name}/{version}?key={TOKEN}"\nrate = {rate}\n'
             for name, (version, rate) in plans.items()
         )
         self.tenants.write_text("".join(tables))
@@ -216,22 +223,131 @@ def test_the_plumbing_is_under_25_lines():
     assert not after
 
 
-def read_plans(path):
-    command = [sys.executable, "-c", "import trio, webhooks; print(*trio.run(webhooks.read_plans))"]
-    env = os.environ | {"TENANTS": str(path)}
-    return subprocess.run(command, cwd=EXAMPLES, env=env, text=True, capture_output=True)
+@pytest.fixture(scope="module")
+def webhooks():
+    """The example's module, with what it does to the whole process undone afterwards."""
+    levels = {name: logging.getLogger(name).level for name in ("httpx", "httpcore")}
+    spec = importlib.util.spec_from_file_location("webhooks", EXAMPLES / "webhooks.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    yield module
+    REGISTRY.unregister(module.deliveries)
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
 
 
-def test_the_sample_tenants_are_valid_also_as_windows_saves_them(tmp_path):
-    sample, copy = EXAMPLES / "tenants.toml", tmp_path / "tenants.toml"
-    copy.write_text(sample.read_text(), "utf-8-sig", newline="\r\n")
-    assert read_plans(sample).stdout == read_plans(copy).stdout == "acme globex\n"
-
-
-def test_a_rate_in_quotes_is_refused_with_its_cause(tmp_path):
+@pytest.fixture
+def read_plans(webhooks, tmp_path, monkeypatch):
     path = tmp_path / "tenants.toml"
-    path.write_text('acme = {url = "http://127.0.0.1/", rate = "50"}')
-    assert "tenant 'acme': rate must be a number" in read_plans(path).stderr
+    monkeypatch.setattr(webhooks, "TENANTS", trio.Path(path))
+
+    def read(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return trio.run(webhooks.read_plans)
+
+    return read
+
+
+SAMPLE = (EXAMPLES / "tenants.toml").read_text()
+AS_TABLES = """
+[acme]
+url = "http://127.0.0.1:9000/acme"
+rate = 50
+
+[globex]
+url = "http://127.0.0.1:9000/globex"
+rate = 0.5
+"""
+URL = f"http://127.0.0.1/{TOKEN}"
+
+
+@pytest.mark.parametrize("text", [SAMPLE, AS_TABLES], ids=["list", "tables"])
+def test_the_sample_tenants_are_valid_as_people_save_them(text, read_plans, webhooks):
+    expected = {
+        "acme": webhooks.Plan("http://127.0.0.1:9000/acme", 50),
+        "globex": webhooks.Plan("http://127.0.0.1:9000/globex", 0.5),
+    }
+    windows = text.replace("\n", "\r\n").encode("utf-8-sig")
+    for content in text, windows, text.rstrip(), text.replace('/acme"', '/acme "'):
+        assert read_plans(content) == expected
+
+
+def test_the_sample_is_refused_wherever_it_is_cut_off(read_plans):
+    for length in range(len(SAMPLE.rstrip())):
+        with pytest.raises(ValueError, match=r"tenants\.toml is .*cut off"):
+            read_plans(SAMPLE[:length])
+
+
+def test_having_no_tenants_can_be_said(read_plans):
+    assert read_plans("tenants = []") == {}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        *(
+            (f'acme = {{url = "{URL}", rate = {rate}}}', "tenant 'acme': rate must be a number")
+            for rate in ("true", "false", '"50"', "nan", "inf", "0", "1001", "[5]", f'"{URL}"')
+        ),
+        *(
+            (f"acme = {{url = {url}, rate = 1}}", "tenant 'acme': url must be an HTTP URL")
+            for url in (
+                "true",
+                f'["{URL}"]',
+                f'"127.0.0.1/{TOKEN}"',
+                f'"http://user:{TOKEN}/"',
+                f'"http://127.0.0.1:99999/{TOKEN}"',
+                f'"{URL} {TOKEN}"',
+            )
+        ),
+        (f'acme = {{url = "{URL}", rate = 1e-300}}', "rate is too small"),
+        (f'[acme]\nurl = "{URL}"\n', "tenant 'acme': it has no rate"),
+        (f'[acme]\nurl = "{URL}', "is cut off"),
+        (f'[acme]\nURL = "{URL}"\nrate = 1', "there is no setting 'URL'"),
+        (f'acme = "{URL}"', "it must be a table"),
+        (f'tenants = ["{URL}"]', "must have a name"),
+        (f'tenants = [{{name = 1, url = "{URL}", rate = 1}}]', "a name is in quotes"),
+        (SAMPLE.replace('"globex"', '"acme"'), "tenant 'acme': it is in the file twice"),
+        (SAMPLE.encode("utf-16"), "is not UTF-8"),
+        (bytes(100), "is cut off"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause_and_without_its_tokens(content, message, read_plans):
+    with pytest.raises(ValueError, match=message) as caught:
+        read_plans(content)
+    assert TOKEN not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("answer", "logged"),
+    [
+        (b"HTTP/1.1 204 No Content\r\nX-Echo: %s\r\n\r\n", None),
+        (b"HTTP/1.1 500 %s\r\nContent-Length: 0\r\n\r\n", "status 500"),
+        (b"HTTP/1.1 302 Found\r\nLocation: /%s\r\nContent-Length: 0\r\n\r\n", "status 302"),
+        (b"HTTP/1.1 302 Found\r\nLocation: x:%s\r\nContent-Length: 0\r\n\r\n", "InvalidURL"),
+        (b"no such hook: %s\r\n\r\n", "RemoteProtocolError"),
+    ],
+)
+async def test_no_token_is_logged_at_any_level(answer, logged, webhooks, caplog, monkeypatch):
+    async def receive(stream):
+        await stream.receive_some()
+        await stream.send_all(answer % TOKEN.encode())
+        with suppress(trio.BrokenResourceError):
+            async for _ in stream:
+                pass
+
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setattr(webhooks, "DELIVERY_TIMEOUT", PATIENCE)
+    async with trio.open_nursery() as nursery:
+        [listener] = await nursery.start(partial(trio.serve_tcp, receive, 0, host="127.0.0.1"))
+        port = listener.socket.getsockname()[1]
+        plan = webhooks.Plan(f"http://me:{TOKEN}@127.0.0.1:{port}/{TOKEN}?key={TOKEN}", 1)
+        async with httpx.AsyncClient(verify=webhooks.TLS, trust_env=False) as http:
+            delivered = await webhooks.deliver(http, "acme", plan, "1", b"{}")
+        nursery.cancel_scope.cancel()
+    assert delivered == (logged is None)
+    assert delivered or f"event 1 of acme is left for the sweep: {logged}" in caplog.text
+    assert TOKEN not in caplog.text + repr(plan)
 
 
 @needs_redis
@@ -298,6 +414,7 @@ def test_two_workers_deliver_every_acknowledged_event(gateway, redis, receiver):
     wait_until(lambda: sweepers(gateway) == 1, "one sweeper")
     assert gateway.terminate() == 0
     assert not (gateway.folder / "gateway.sock").exists()
+    assert TOKEN not in gateway.log.read_text()
     print(len(gateway.acknowledged), "events acknowledged;", len(receiver.taken), "deliveries")
 
 
@@ -310,7 +427,7 @@ def test_one_process_reloads_its_tenants_in_place(gateway):
     with gateway.load("acme", "globex") as statuses:
         gateway.tenants.write_text("[acme")
         gateway.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: "TOMLDecodeError" in gateway.log.read_text(), "the error")
+        wait_until(lambda: "is not valid TOML" in gateway.log.read_text(), "the error")
         gateway.wait_for_deliveries("/globex/v1")
 
         gateway.configure(acme=("v1", 200), globex=("v2", 200), initech=("v1", 200))
@@ -322,3 +439,4 @@ def test_one_process_reloads_its_tenants_in_place(gateway):
     gateway.wait_for_all()
     assert gateway.log.read_text().count("'tenants/acme' is running") == 1
     assert gateway.terminate() == 0
+    assert TOKEN not in gateway.log.read_text()
