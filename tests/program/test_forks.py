@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -324,3 +325,35 @@ def test_a_child_does_not_keep_a_servers_port(kind, owner, number):
         socket.create_server(address).close()
         program.allow("checked")
         program.expect("alive")
+
+
+@linux_only
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="older Pythons never warn of a fork")
+@together("when", ["running", "stopping"])
+def test_a_fork_is_warned_of_for_the_programs_threads_and_never_for_ours(when):
+    status, out, err = run(f"""
+        import warnings
+        warnings.simplefilter("always")
+        warned = []
+        warnings.showwarning = lambda message, *_: warned.append(message)
+
+        def forks(times):
+            warned.clear()
+            for _ in range(times):
+                os.waitpid(os.fork() or os._exit(0), 0)
+            say(len(warned))
+
+        async def parent(stop_token):
+            if {when == "stopping"}:
+                signal.raise_signal(signal.SIGTERM)
+                await stop_token.wait()
+            forks(20)
+            # A thread that `threading` knows nothing of, as native code would start.
+            libc = ctypes.CDLL(None)
+            libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+            forks(2)
+            tl.current_controller().stop()
+            await stop_token.wait()
+        tl.run(tl.Service(parent), shutdown_timeout=60)
+    """)
+    assert (status, out) == (0, "0\n2\n"), err

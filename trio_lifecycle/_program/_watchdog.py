@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
+from ._fork_warning import harmless_threads, warn_of_other_threads_only
 from ._output import STDERR, say_without_blocking
 from ._signals import blocked
 
@@ -49,7 +50,7 @@ class Watchdog:
         self.resume()
         thread = threading.Thread(target=self._watch, name="trio_lifecycle watchdog", daemon=True)
         # A signal that went to this thread would not interrupt a blocked loop.
-        with blocked(signal.valid_signals()), suppress(RuntimeError):
+        with blocked(signal.valid_signals()), harmless_threads(), suppress(RuntimeError):
             thread.start()
 
     @property
@@ -73,7 +74,7 @@ class Watchdog:
                 if self._backstop_fd == STDERR:
                     self._backstop_fd = _stderr_that_cannot_block()
                 timeout = self._seconds_until(_FAULTHANDLER_ACTS)
-                with suppress(RuntimeError):
+                with harmless_threads(), suppress(RuntimeError):
                     faulthandler.dump_traceback_later(timeout, exit=True, file=self._backstop_fd)
 
     def stand_down(self) -> None:
@@ -142,6 +143,7 @@ def _before_fork() -> None:
     for watchdog in _watching:
         watchdog._backstop_lock.acquire()
         watchdog._clear_backstop()
+    warn_of_other_threads_only()
 
 
 def _in_parent() -> None:
