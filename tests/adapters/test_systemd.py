@@ -2,6 +2,8 @@ import contextlib
 import errno
 import os
 import socket
+import subprocess
+import sys
 import time
 import uuid
 
@@ -181,7 +183,7 @@ async def test_the_status_tells_of_trouble_in_one_line(manager, autojump_clock, 
         (0, "running"),
         (1, r"running; a\nREADY=1 is restarting"),
         (2, "running"),
-        (5, r"stopping: stop (bye\nWATCHDOG=1)"),
+        (5, "stopping: stop"),
     ]
     assert (manager.times("READY=1"), manager.times("WATCHDOG=1")) == ([0], [])
 
@@ -240,7 +242,7 @@ async def test_a_reload_is_announced_and_ends_in_ready_even_if_it_fails(manager,
     assert before <= stamps[0] <= stamps[1] <= time.monotonic_ns() // 1000
     assert statuses(manager)[2:-1] == [
         "running; reloading",
-        r"running; the last reload failed: ValueError: bad\nSTOPPING=1",
+        "running; the last reload failed: ValueError",
         "running; reloading",
         "running",
     ]
@@ -288,3 +290,51 @@ async def test_members_that_have_gone_leave_the_status(manager, autojump_clock, 
         await trio.sleep(1)
         after = statuses(manager)[-1]
     assert (len(during), "is failed" in during, after) == (200, True, "running")
+
+
+DSN = "cannot reach: postgres://shop:hunter2@db/shop"
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        (OSError(DSN), "stopping: failure (db: OSError)"),
+        (ExceptionGroup(DSN, [KeyError(), OSError(DSN)]), "failure (db: KeyError; OSError)"),
+        (ExceptionGroup(DSN, [OSError(DSN), KeyError(DSN)]), "failure (db: OSError)"),
+        (KeyboardInterrupt(DSN), "stopping: signal (db: KeyboardInterrupt)"),
+        (SystemExit(DSN), "stopping: stop"),
+    ],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_the_cause_of_a_shutdown_names_an_errors_type_alone(
+    manager, autojump_clock, error, shown, is_nested
+):
+    async def db():
+        await trio.sleep(1)
+        raise error
+
+    service = tl.Service(db)
+    host = tl.resource(lambda: tl.lifecycle(service), name="db")
+    with pytest.raises((BaseExceptionGroup, type(error))):
+        await tl.lifecycle(systemd(), host if is_nested else service).run()
+    assert shown in statuses(manager)[-1]
+    assert "hunter2" not in str(manager.heard)
+
+
+@pytest.mark.parametrize(("reason", "shown"), [(DSN, "stop"), ("SIGTERM", "stop (SIGTERM)")])
+async def test_a_reason_for_stop_is_shown_only_if_it_is_a_signal(
+    manager, autojump_clock, reason, shown
+):
+    async with tl.lifecycle(systemd()) as app:
+        app.stop(reason)
+    assert statuses(manager)[-1] == f"stopping: {shown}"
+
+
+def test_the_master_names_a_workers_error_by_its_type_alone(manager, tmp_path):
+    (tmp_path / "app.py").write_text(f"raise OSError({DSN!r})")
+    command = [sys.executable, "-m", "trio_lifecycle", "serve", tmp_path / "app.py"]
+    master = subprocess.run(command, capture_output=True, text=True, timeout=50)
+    trio.run(trio.lowlevel.checkpoint, instruments=[manager])
+    assert "hunter2" in master.stderr
+    assert "(workers: WorkerFailed)" in statuses(manager)[-1]
+    assert "hunter2" not in str(manager.heard)

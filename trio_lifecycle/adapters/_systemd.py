@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 import time
 from collections import deque
@@ -11,8 +12,8 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Service, State, StopToken, current_controller
-from .._base._errors import describe
+from .. import Controller, Service, Shutdown, State, StopToken, Trigger, current_controller
+from .._base._errors import describe, leaves
 from .._base._forks import keep_from_children, no_fork, release
 from .._base._text import one_line
 from .._core._inside import Inside
@@ -114,7 +115,7 @@ class _Notifier:
         elif error is None or self._app.token.cancelled:
             self._reload_status = ""
         else:
-            self._reload_status = f"; the last reload failed: {describe(error)}"[: _MAX_STATUS // 2]
+            self._reload_status = f"; the last reload failed: {_types(error)}"[: _MAX_STATUS // 2]
         # At any other time, READY=1 would say what is not so.
         if self._state is State.RUNNING:
             # One reload stands for all that systemd has yet to hear of, which bounds the queue.
@@ -169,7 +170,9 @@ class _Notifier:
 
     def _status(self) -> str:
         cause = self._app.token.cause
-        status = self._app.state.value + (f": {cause}" if cause else self._reload_status)
+        status = self._app.state.value + (
+            f": {_without_secrets(cause)}" if cause else self._reload_status
+        )
         for name, state in self._inside.troubled():
             if len(status) >= _MAX_STATUS:
                 break
@@ -217,6 +220,20 @@ class _Socket:
             with no_fork():
                 release(self._socket)
                 self._socket.close()
+
+
+# Every local user can read the status, and an error's text may hold a password.
+
+
+def _types(error: BaseException) -> str:
+    return ", ".join(dict.fromkeys(describe(leaf).partition(": ")[0] for leaf in leaves(error)))
+
+
+def _without_secrets(cause: Shutdown) -> Shutdown:
+    if cause.trigger is Trigger.STOP and cause.reason not in signal.Signals.__members__:
+        return Shutdown(cause.trigger)  # its reason is the program's, and may quote an error
+    # The reason for a failure reads "service: type: text".
+    return Shutdown(cause.trigger, ": ".join(cause.reason.split(": ")[:2]))
 
 
 def _watchdog_seconds() -> float:
