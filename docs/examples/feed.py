@@ -1,7 +1,6 @@
 """A WebSocket feed of the lines that a child process prints. The child is restarted if it dies."""
 
 import os
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -28,16 +27,6 @@ def publish(message):
     for queue in clients:
         with suppress(trio.WouldBlock):  # a slow client misses messages, and holds up no other
             queue.send_nowait(message)
-
-
-async def relay(child):
-    partial_line = b""
-    async for chunk in child.stdout:
-        *lines, partial_line = (partial_line + chunk).split(b"\n")
-        for line in lines:
-            publish(line.decode(errors="replace"))
-    # The child has died. Returning would be a failure, so wait to be restarted along with it.
-    await trio.sleep_forever()
 
 
 async def count_clients():
@@ -70,10 +59,9 @@ api = Starlette(routes=[WebSocketRoute("/", feed)])
 if __name__ == "__main__":
     config = Config.from_mapping(bind=f"127.0.0.1:{os.environ.get('PORT', 8000)}")
     command = [sys.executable, "-u", "-c", TICKER]
-    ticker = process(command, name="ticker", stdout=subprocess.PIPE, restart=tl.Restart())
+    ticker = process(command, name="ticker", output=publish, restart=tl.Restart())
     tl.run(
         ticker,
-        tl.Service(relay, needs={"child": ticker}),
         tl.periodic(count_clients, every=1),
         asgi_server(api, config),
     )

@@ -11,11 +11,11 @@ import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle.adapters import _process_table, process
+from trio_lifecycle.adapters import _process, _process_table, process
 from trio_lifecycle.testing import sweep
 
 from ..children import child, expect, finish
-from ..helpers import logged, steady
+from ..helpers import steady
 
 # The pid is printed by a fresh shell, since one that has just forked still has its parent's traps.
 SLEEPER = "sh -c 'echo $$; exec sleep 600' & wait"
@@ -45,6 +45,7 @@ def is_alive(pid):
         (SLOW_ORPHAN, {}, False),
         (STUBBORN, {"kill_after": 0.1}, True),
         (STUBBORN, {"kill_after": 600, "stop_timeout": 1}, True),
+        (STUBBORN, {"stop_timeout": 1}, True),
         (POLITE, {"graceful": False}, False),
         (STUBBORN_ORPHAN, {"kill_after": 0.1}, True),
         (SLEEPER, {"kill_after": 0.1, "signal_group": False}, True),
@@ -98,11 +99,67 @@ async def test_a_process_that_was_signalled_along_with_us_is_no_failure():
     assert app.report.clean
 
 
-async def test_a_bad_status_when_asked_is_logged(caplog):
-    service = shell(f"trap 'exit 7' TERM; {SLEEPER}")
+async def test_a_process_in_a_subtree_that_was_signalled_along_with_us_is_no_failure():
+    service = process(["sleep", "600"])
+    host = tl.resource(lambda: tl.lifecycle(service), name="host")
+    async with tl.lifecycle(host, drain_delay=0.5) as app:
+        running = app.value(host).value(service)
+        app.stop()
+        running.terminate()
+    assert (app.report.clean, app.report.errors) == (True, ())
+
+
+@pytest.mark.parametrize(
+    ("trap", "options", "loss"),
+    [
+        ("exit 3", {}, "exited with status 3"),
+        ("exit 3", {"graceful": False}, "exited with status 3"),
+        ("kill -s KILL $$", {}, "was ended by signal 9"),
+        ("exit 143", {}, None),
+        ("trap - TERM; kill $$", {}, None),
+    ],
+)
+async def test_a_bad_status_at_its_stop_is_a_loss_unless_it_is_for_our_signal(
+    trap, options, loss, caplog
+):
+    service = shell(f"trap '{trap}' TERM; {SLEEPER}", **options)
     async with tl.lifecycle(service) as app:
         await printed_pid(app, service)
-    assert "status 7" in logged(caplog, "process_status")[0].message
+    assert (app.report.cut_short, app.report.errors) == (("process",) * bool(loss), ())
+    assert loss is None or loss in caplog.text
+
+
+def test_a_child_that_exits_3_at_its_stop_gives_the_program_status_1():
+    with child(f"""
+        from trio_lifecycle.adapters import process
+        tl.run(process(["sh", "-c", "trap 'exit 3' TERM; {SLEEPER}"]))
+    """) as parent:
+        parent.stdout.readline()
+        parent.terminate()
+        status, _, err = finish(parent)
+    assert (status, "status 3" in err) == (1, True)
+
+
+async def test_a_child_that_needs_6_seconds_has_its_whole_turn():
+    service = shell(f"trap 'sleep 6; exit 0' TERM; {SLEEPER}")
+    async with tl.lifecycle(service, shutdown_timeout=40) as app:
+        await printed_pid(app, service)
+        leader = app.value(service)
+    assert (leader.returncode, app.report.clean) == (0, True)
+
+
+@pytest.mark.parametrize(("script", "killed"), [(STUBBORN, True), (SLEEPER, False)])
+async def test_what_a_crash_leaves_behind_gets_sigterm_and_cannot_hold_up_the_failure(
+    script, killed, monkeypatch
+):
+    monkeypatch.setattr(_process, "_WITH_NO_TURN", 0.2 if killed else 30)
+    service = shell(script, signal_group=False)
+    with pytest.RaisesGroup(subprocess.CalledProcessError):
+        async with tl.lifecycle(service) as app:
+            descendant = await printed_pid(app, service)
+            app.value(service).kill()
+            await app.wait()
+    assert (is_alive(descendant), app.report.cut_short) == (False, ("process",) * killed)
 
 
 def test_a_stop_at_any_step_of_the_spawn_is_clean():
@@ -150,7 +207,8 @@ def test_no_descendant_survives_a_hard_exit_or_a_kill(number):
         async def block():
             say("blocked")
             time.sleep(600)
-        tl.run(process(["sh", "-c", {STUBBORN!r}]), tl.Service(block), shutdown_timeout=0.2)
+        stubborn = process(["sh", "-c", {STUBBORN!r}], orphan_grace=0.2)
+        tl.run(stubborn, tl.Service(block), shutdown_timeout=0.2)
     """) as parent:
         descendant, _ = sorted(parent.stdout.readline() for _ in range(2))
         parent.send_signal(number)
@@ -159,15 +217,15 @@ def test_no_descendant_survives_a_hard_exit_or_a_kill(number):
     assert not is_alive(int(descendant))
 
 
-@pytest.mark.parametrize(("signal_group", "output"), [(True, b""), (False, b"finished\n")])
+@pytest.mark.parametrize(("signal_group", "output"), [(True, []), (False, ["finished"])])
 async def test_a_master_can_be_left_to_stop_its_own_workers(signal_group, output, tmp_path):
     worker = "echo $$; until test -e asked; do sleep 0.02; done; echo finished"
     script = f"trap ': > asked; wait; exit 0' TERM; sh -c '{worker}' & wait"
-    service = shell(script, cwd=tmp_path, signal_group=signal_group)
-    async with tl.lifecycle(service) as app:
-        await printed_pid(app, service)
-        master = app.value(service)
-    assert (await master.stdout.receive_some(), app.report.clean) == (output, True)
+    send, lines = trio.open_memory_channel(10)
+    options = {"output": send.send, "stderr": subprocess.DEVNULL, "signal_group": signal_group}
+    async with send, tl.lifecycle(process(["sh", "-c", script], cwd=tmp_path, **options)) as app:
+        await lines.receive()
+    assert ([line async for line in lines], app.report.clean) == (output, True)
 
 
 def test_signal_group_must_be_a_bool():
@@ -365,3 +423,50 @@ def test_an_orphan_gets_sigterm_and_its_grace_before_its_group_is_killed(trap, g
         parent.kill()
         # The output ends only when the whole group has gone, since they all hold the pipe.
         assert parent.communicate(timeout=30)[0] == last_words
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 20
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("streams", ["", "output=len", "stdout=-1, stderr=-1"])
+def test_by_default_an_orphan_behind_a_shell_can_print_and_then_save_its_work(streams, tmp_path):
+    talk = "seq 30000 && seq 30000 >&2" if streams else "true"
+    worker = f"trap 'sleep 0.3; {talk} && : > saved; exit' TERM; : > up; sleep 50 & wait"
+    with child(
+        f"""
+        from trio_lifecycle.adapters import process
+        tl.run(process(["sh", "-c", 'sh -c "$0"; true', {worker!r}], {streams}), running)
+        """,
+        cwd=tmp_path,
+    ) as parent:
+        expect(parent, "running")
+        wait_for(tmp_path / "up")
+        parent.kill()
+        wait_for(tmp_path / "saved")
+
+
+def test_an_orphan_that_has_had_its_sigterm_gets_no_second():
+    script = "trap 'echo TERM' TERM; echo up; while :; do sleep 0.02 & wait; done"
+    with child(
+        f"""
+        from trio_lifecycle.adapters import process
+        service = process(["sh", "-c", {script!r}], orphan_grace=0.5)
+        async def main():
+            async with trio.open_nursery() as nursery, tl.lifecycle(service, shutdown_timeout=60):
+                await trio.to_thread.run_sync(input)
+                nursery.start_soon(die)
+        async def die():
+            await trio.to_thread.run_sync(input)
+            os._exit(0)
+        trio.run(main)
+    """,
+        stdin=subprocess.PIPE,
+    ) as parent:
+        for line in "up", "TERM":
+            expect(parent, line)
+            print(file=parent.stdin, flush=True)
+        assert parent.stdout.read() == ""

@@ -117,6 +117,7 @@ class Child:
             env=env,
             stderr=stderr,
             pass_fds=(link, masters_stderr),
+            signal_group=False,  # it stops its own children, each in its turn
             orphan_grace=inf,  # it has a budget of its own
             kill_after=0.5,  # this is for what it leaves behind; we see to the worker itself
             critical=False,
