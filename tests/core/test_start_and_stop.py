@@ -221,9 +221,9 @@ async def test_it_completes_once_it_is_running_and_all_mains_have_returned():
 
 
 @explored()
-async def test_a_main_that_is_cancelled_is_cut_short_and_one_that_returns_is_not():
+async def test_a_main_that_is_cancelled_or_asked_to_return_is_cut_short():
     app = tl.lifecycle(tl.Service(trio.sleep_forever, main=True), fake("polite", main=True))
-    assert (await run_for(1, app)).cut_short == ("sleep_forever",)
+    assert (await run_for(1, app)).cut_short == ("polite", "sleep_forever")
 
 
 @explored()

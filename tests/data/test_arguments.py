@@ -78,7 +78,7 @@ MISTAKES = [
     (lambda: lifecycle(plain), TypeError, "wrap it in Service(), resource() or job()"),
     (lambda: lifecycle([db]), TypeError, "as in lifecycle(*services)"),
     (lambda: lifecycle(shutdown_timeout=0), ValueError, "must be more than 0 seconds"),
-    (lambda: lifecycle(shutdown_timeout=None), TypeError, "must be a number of seconds"),
+    (lambda: lifecycle(shutdown_timeout="8"), TypeError, "must be a number of seconds"),
     (lambda: lifecycle(drain_delay=-1), ValueError, "drain_delay must be a number"),
     (lambda: lifecycle(drain_delay=10), ValueError, "raise shutdown_timeout to 12.5 or more"),
     (lambda: lifecycle(signals=signal.SIGTERM), TypeError, "such as {signal.SIGTERM}"),

@@ -20,7 +20,7 @@ NEVER = (inf, inf)
 CLOSE = 1e-9
 MOVES = visible_moves()
 # The reasons for a loss that a restart of the host can make good.
-UNFINISHED = ("it was down, awaiting a restart", "it is a main service")
+UNFINISHED = ("it was down, awaiting a restart", "it is a main service, and", "it is a job, and")
 
 
 def leaves(error):
@@ -42,7 +42,9 @@ def can_be_made_good(world, name):
     report, host = world.app.report, world.host[2]
     is_recalled = host.asked and host.token.cause.trigger is Trigger.RESTART
     may_restart = is_recalled or report.cause.trigger is Trigger.FAILURE
-    return may_restart and report._why_cut_short[name].startswith(UNFINISHED)
+    return may_restart and all(
+        loss.why.startswith(UNFINISHED) for loss in report._losses if loss.name == name
+    )
 
 
 def check(stage):

@@ -42,6 +42,16 @@ def first_exit(error: BaseException) -> BaseException | None:
     return next((leaf for leaf in leaves(error) if is_a(leaf, EXITS)), None)
 
 
+def without(error: BaseException, part: BaseException) -> BaseException | None:
+    """Return `error` with all that is in `part` taken out, or None if that leaves nothing."""
+    known = set(map(id, leaves(part)))
+    found = list(leaves(error))
+    rest = [leaf for leaf in found if id(leaf) not in known]
+    if len(rest) == len(found):
+        return error
+    return BaseExceptionGroup("", rest) if rest else None
+
+
 def add_note(error: BaseException, note: str) -> None:
     with suppress(BaseException):  # a frozen exception, for one, takes no note
         if note not in vars(error).get("__notes__", ()):

@@ -66,8 +66,15 @@ class Crew:
     async def running(self) -> AsyncIterator[None]:
         numbers = range(self.settings.workers)
         self.counts = Counts(len(numbers))
+        # Each child keeps the start timeout that the command was given.
         workers = [
-            Service(partial(self._run_worker, n), name=f"worker {n}", after=(), restart=_REPLACE)
+            Service(
+                partial(self._run_worker, n),
+                name=f"worker {n}",
+                after=(),
+                restart=_REPLACE,
+                start_timeout=inf,
+            )
             for n in numbers
         ]
         try:

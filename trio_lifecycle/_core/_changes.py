@@ -35,6 +35,7 @@ class Changes:
         self.lived: dict[Runner, None] = {}
         #: The runners that are on trial, and the changes that will decide on them.
         self.on_trial: dict[Runner, Change[Any]] = {}
+        self._alarms_rung = 0
 
     def check_allowed(self, what: str) -> None:
         if self.countdown.is_ending:
@@ -57,7 +58,15 @@ class Changes:
         if self.pending:
             self.runtime.alarms.set(self, self.runtime.now())
 
+    def one_step(self, runner: Runner) -> Steps[None]:
+        """Let a run that was ready at its launch take its first step, in which it may raise."""
+        seen = self._alarms_rung
+        self.runtime.alarms.set(self, self.runtime.now())
+        while self._alarms_rung == seen:
+            yield runner
+
     def on_alarm(self) -> None:
+        self._alarms_rung += 1
         self.runtime.settle(*self.pending)
 
 

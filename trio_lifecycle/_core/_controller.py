@@ -10,6 +10,7 @@ from trio.lowlevel import currently_ki_protected, enable_ki_protection
 
 from .._base import _arguments
 from .._base._cancelled import split_cancelled
+from .._base._errors import without
 from .._base._text import text_of
 from .._data._check import Check, Health
 from .._data._report import Interrupted, Report
@@ -22,7 +23,7 @@ from .._health import _answer
 from .._observe._record import BODY
 from .._observe._status import render
 from .._rules._budget import Budget
-from .._runtime._runtime import CURRENT, current_owners
+from .._runtime._runtime import CURRENT, Owner, current_owners
 from . import _views
 from ._body import Body
 from ._course import Course
@@ -59,7 +60,7 @@ class Controller:
         self,
         _services: tuple[Service[Any], ...],
         _checks: tuple[Check, ...],
-        _timeout: float,
+        _timeout: float | None,
         _drain_delay: float | None,
         _signals: SignalHandler,
         _overrides: Mapping[Service[Any], Service[Any]],
@@ -191,6 +192,8 @@ class Controller:
             raise LookupError(f"{service.name!r} is not one of this lifecycle's services")
         if not place.runner.has_value:
             raise Unavailable(f"{service.name!r} has no value: it is {place.state.value}")
+        if trio.lowlevel.in_trio_task() and not self._insiders():
+            place.runner.run.is_lent = True
         return cast(T, place.runner.value)
 
     @enable_ki_protection
@@ -222,6 +225,7 @@ class Controller:
 
         Raises:
             TimeoutError: If the new runs are not ready after ``timeout`` seconds.
+            RuntimeError: If the switch was made, but a holder of a new value did not come back.
             Unavailable: If a shutdown refuses or overtakes it.
         """
         _arguments.seconds("timeout", timeout, zero=False)
@@ -303,6 +307,13 @@ class Controller:
         cancelled, error = split_cancelled(raised)
         if cancelled is not None:
             self._record.displaced(BODY, cancelled)
+            course.interrupt_what_is_lent("it was cancelled")
+        # The error of a holder of our host is only passing through, and is no failure of ours.
+        nest, passing = self._supervisor.nest, None
+        given = None if nest is None else nest.holders_error
+        if error is not None and given is not None and without(error, given) is None:
+            error, passing = None, error
+            course.pass_to_what_is_lent(given)
         if error is not None:
             course.body_failed(error)
         course.complete()
@@ -322,13 +333,19 @@ class Controller:
             raise to_raise from to_raise.__cause__
         if cancelled is not None and not cancelled_by_us:
             raise cancelled
+        if passing is not None:
+            raise passing
         await trio.lowlevel.checkpoint_if_cancelled()
         if interrupted or cancelled is not None:
             raise Interrupted(cast(Report, self.report)) from cancelled
 
-    def _refuse_insiders(self, method: str) -> None:
+    def _insiders(self) -> list[Owner]:
+        """Return those whom the current task is part of, if one of them is of this lifecycle."""
         owners = list(current_owners())
-        if any(owner.runtime is self._supervisor.runtime for owner in owners):
+        return owners if any(each.runtime is self._supervisor.runtime for each in owners) else []
+
+    def _refuse_insiders(self, method: str) -> None:
+        if owners := self._insiders():
             raise RuntimeError(
                 f"{owners[0].name!r} called {method}() on a lifecycle that is waiting for it: "
                 "use `await stop_token.wait()` or `await app.token.wait()` instead"

@@ -9,14 +9,17 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._base._stacks import own_position
+from .._data._loss import Loss
 from .._data._report import Report
 from .._data._states import Ending, Shutdown, State, Trigger
 from .._observe._record import BODY
+from .._observe._tally import interruption
 from .._rules._budget import Budget
 from .._runtime._refuge import Refuge
 from ._body import Body
 from ._drain_delay import keep_serving
 from ._progress import log_progress, narrate
+from ._standing import pass_down
 from ._supervisor import Supervisor
 
 # What was cancelled at the very deadline gets a few steps, but next to no time, to unwind.
@@ -63,6 +66,8 @@ class Course:
             await self._run_until_triggered()
             budget = self._supervisor.countdown.budget
             assert budget is not None
+            if self._stopper.patience is not None:
+                nursery.start_soon(self._heed_cancellation, name="trio_lifecycle patience")
             left = max(budget.deadline - self._runtime.now(), 0)
             with trio.move_on_after(left, shield=True) as self._budget_scope:
                 await self._drain(budget)
@@ -88,6 +93,13 @@ class Course:
             self._stopper.trigger(_PARENT)
         self.complete()
 
+    @enable_ki_protection
+    async def _heed_cancellation(self) -> None:
+        try:
+            await self.stopped.wait()
+        except trio.Cancelled:
+            self._stopper.trigger(_PARENT)
+
     def complete(self) -> None:
         """Record completion, unless anything else has triggered the shutdown or could."""
         # A cancellation can be visible before any task has been woken by it.
@@ -110,7 +122,15 @@ class Course:
             await narrate(body.out_of_the_way, self._log_slow_body)
         if body.task is not None and not body.out_of_the_way.is_set():
             why = f"the services had to go on without it; it is at {own_position(body.task)}"
-            self._record.cut_short(BODY, why)
+            self._record.cut_short(Loss(BODY, why))
+            self.interrupt_what_is_lent(why)
+
+    def interrupt_what_is_lent(self, why: str) -> None:
+        self.pass_to_what_is_lent(interruption(Loss(BODY, why), self._runtime.now()))
+
+    def pass_to_what_is_lent(self, error: BaseException) -> None:
+        """The body is a holder of each value that it has read."""
+        pass_down([each for each in self._supervisor.roster.runners if each.run.is_lent], error)
 
     def _log_slow_body(self) -> None:
         assert self._body.task is not None
@@ -141,6 +161,7 @@ class Course:
 
     def body_failed(self, error: BaseException) -> None:
         self._record.failure(None, error, critical=True)
+        self.pass_to_what_is_lent(error)
         self._stopper.trigger_by_error(BODY, error)
         if self.report is not None:  # a body can outlive the shutdown
             errors = tuple(self._record.tally.errors)
@@ -161,8 +182,12 @@ class Course:
 
     def _write_report(self) -> None:
         record = self._record
+        self._stopper.lose_patience(self._runtime.now())  # the exit of the process has a bound too
         self._stopper.count_what_lingers()
+        self._stopper.count_backlogs()
         times = self._supervisor.started_at, self._stopper.triggered_at, self._runtime.now()
-        self.report = record.tally.report(self._cause, self._ending(), record.statistics(), *times)
+        self.report = record.tally.report(
+            self._cause, self._ending(), record.entries.values(), *times
+        )
         record.lifecycle_moved(State.STOPPED, f" after {self.report.duration:.3g}s")
         record.close()

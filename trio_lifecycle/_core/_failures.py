@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._base._errors import first_exit, is_a
+from .._base._errors import describe, first_exit, is_a
+from .._data._loss import Kind
 from .._data._states import Shutdown, Trigger
 from .._rules._machine import Cue, Phase
 from .._rules._reachable import reachable
@@ -52,10 +53,29 @@ def give_up(runner: Runner, error: BaseException, stopper: Stopper) -> None:
             record.gave_up(runner.place, error, critical=False)
     else:
         record.gave_up(runner.place, error, critical=runner.is_critical, aside=runner.aside)
+    _count_losses(runner, error, leaving)
     runner.cue(Cue.GIVE_UP)
     runner.runtime.agenda.append(runner)
     if runner.is_critical or leaving is not None:
         stopper.trigger_by_error(runner.name, error)
+
+
+def _count_losses(runner: Runner, error: BaseException, leaving: BaseException | None) -> None:
+    """See that no work that this error has ended can pass for done."""
+    runner.pass_to_providers(error)
+    if not runner.is_current:
+        return
+    host = runner.runtime.host
+    if isinstance(host, Runner) and not runner.is_critical:
+        host.pass_to_providers(error)  # the host may have handed their values on, and will not fail
+    is_batch = runner.spec.main and not runner.is_member and not runner.has_given_up
+    if leaving is None:
+        if is_batch and not runner.is_critical:
+            runner.cut_short(f"it is a main service, and failed: {describe(error)}")
+    elif runner.spec.graceful and (runner.is_ending or runner.run.turn is not None):
+        runner.cut_short(f"{describe(leaving)} ended it before it had finished its stop")
+    elif is_batch and runner.is_batch and not is_a(leaving, SystemExit):
+        runner.cut_short("it is a main service, and Ctrl-C ended it", kind=Kind.INTERRUPTED)
 
 
 def _take_down_holders(failed: Runner, stopper: Stopper) -> None:

@@ -10,6 +10,8 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from .._base import _arguments
+from .._base._errors import add_note
+from .._base._settings import Settings
 from .._data._report import Report
 from .._data._service import Service
 from .._data._states import Shutdown, Trigger
@@ -23,8 +25,6 @@ from ._supervisor import Supervisor
 from ._waves import stop_for_good
 
 S = TypeVar("S")
-
-_NO_SETTINGS = object()
 
 
 def group(*, name: str = "group", after: Iterable[Service[Any]] | None = None) -> "Service[Group]":
@@ -89,7 +89,7 @@ class Group:
             ValueError: If its name is in use, or it waits for what the group does not.
         """
         await checkpoint_if_cancelled()
-        member = self._prepare(service, None, _NO_SETTINGS)
+        member = self._prepare(service, None, None)
         self._check_allowed(f"add {member.spec.name!r}")
         if service in self._supervisor.roster.listed:
             raise ValueError(
@@ -119,7 +119,7 @@ class Group:
         if name not in self._members:
             hint = _arguments.did_you_mean(name, self._members)
             raise LookupError(f"{self._runner.name!r} has no member {name!r}{hint}")
-        removal = self._remove(name)
+        removal = self._remove(name, by_sync=False)
         return await removal.change.outcome() or removal.report()
 
     @enable_ki_protection
@@ -127,11 +127,13 @@ class Group:
         """Make the members match ``wanted``, and leave alone those that match already.
 
         It adds the new, removes the absent, starts again the failed, and replaces those whose
-        settings differ. A ``reloadable`` member is replaced new before old, and stays if the new
-        one fails. Errors come out in one exception group, once all is done.
+        settings differ. A ``reloadable`` member is replaced new before old. If a replacement fails
+        to start, the old settings stay or run again. Errors come out in one exception group,
+        once all is done, and losses are in the lifecycle's report.
 
         Args:
-            wanted: The name of each member, with its settings, which are compared with ``!=``.
+            wanted: The name of each member, with its settings, which are compared with ``!=``
+                to a copy of the last ones.
             make: Gives the service for a name and its settings. If it raises, nothing changes.
         """
         await checkpoint_if_cancelled()
@@ -146,14 +148,19 @@ class Group:
         members, made, failed, parts = self._members, [], [], []
         for name, settings in wanted.items():
             member = members.get(name)
-            if member is None or member.settings is _NO_SETTINGS or member.settings != settings:
-                made.append(self._prepare(_call(make, name, settings), name, settings))
+            if member is None or member.settings is None or member.settings.differ_from(settings):
+                before = Settings(settings)
+                made.append(self._prepare(_call(make, name, settings), name, before))
+                if member is not None:
+                    made[-1].fallback = member.fallback or self._way_back(member, make)
             elif member.arrival is not None and not member.arrival.is_done:
                 parts.append(member.arrival)  # it matches only if that succeeds
             elif member.place is not None and member.place.runner.has_given_up:
                 failed.append(member.place)
         self._check_allowed(what)  # `make` may have called stop()
-        removals = [self._remove(name) for name in list(members) if name not in wanted]
+        removals = [
+            self._remove(name, by_sync=True) for name in list(members) if name not in wanted
+        ]
         parts += [restart(self._changes, place, only_if_failed=True) for place in failed]
         for new in made:
             old = members.get(new.name)
@@ -162,7 +169,7 @@ class Group:
                 parts.append(old.arrival)
                 continue
             if old is not None:
-                removals.append(self._remove(new.name))
+                removals.append(self._remove(new.name, by_sync=True, for_good=False))
             parts.append(self._add(new))
         await self._changes.begin(what, self._gather(removals, parts)).outcome()
 
@@ -182,7 +189,9 @@ class Group:
         if self._runner.is_leaving:
             raise Unavailable(f"cannot {what}: the group {self._runner.name!r} has been removed")
 
-    def _prepare(self, service: Service[Any], name: str | None, settings: object) -> Member:
+    def _prepare(
+        self, service: Service[Any], name: str | None, settings: Settings | None
+    ) -> Member:
         if not isinstance(service, Service):
             what = "add() takes" if name is None else "make() must return"
             raise TypeError(f"{what} a Service(...), resource(...) or job(...), not {service!r}")
@@ -197,17 +206,45 @@ class Group:
     def _add(self, member: Member) -> Change[None]:
         self._members[member.name] = member
         self._update(member)
-        steps = join(self._supervisor, self._runner, member, partial(self._leave, member))
-        member.arrival = self._changes.begin(f"add {member.spec.name!r}", steps)
+        member.arrival = self._changes.begin(f"add {member.spec.name!r}", self._join(member))
         return member.arrival
+
+    def _join(self, member: Member) -> Steps[None]:
+        try:
+            yield from join(self._supervisor, self._runner, member, partial(self._leave, member))
+        except Exception as error:
+            is_wanted = not (member.is_removed or self._runner.is_ending)
+            if member.fallback is None or not is_wanted or member.name in self._members:
+                raise
+            return_of_the_old = self._add(member.fallback())
+            while not return_of_the_old.is_done:
+                yield return_of_the_old
+            if return_of_the_old.error is not None:
+                text = f"the old settings of {member.spec.name!r} failed too, so it is gone"
+                raise BaseExceptionGroup(text, [error, return_of_the_old.error]) from None
+            add_note(error, f"{member.spec.name!r} runs with its old settings again")
+            raise
+
+    def _way_back(
+        self, old: Member, make: Callable[[str, Any], Service[Any]]
+    ) -> Callable[[], Member] | None:
+        """Return what makes the old member anew, unless that would do a job's work twice."""
+        if old.spec.kind == "job":
+            return None
+        name, service, before = old.name, old.services[0], old.settings_in_force
+        if before is None or not before.is_changed_in_place:
+            return partial(self._prepare, service, name, before)
+        # Its service was made of the very object that now has the new settings in it.
+        was = before.as_it_was
+        return lambda: self._prepare(_call(make, name, was), name, Settings(was))
 
     def _update(self, member: Member) -> None:
         self._services[member.name] = member.services[-1]
 
-    def _remove(self, name: str) -> Removal:
+    def _remove(self, name: str, *, by_sync: bool, for_good: bool = True) -> Removal:
         member = self._members.pop(name)
         del self._services[name]
-        return Removal(self._supervisor, member)
+        return Removal(self._supervisor, member, by_sync=by_sync, for_good=for_good)
 
     def _leave(self, member: Member) -> None:
         """Let a member go that has finished its work, or could not start."""

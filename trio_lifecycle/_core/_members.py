@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from types import MappingProxyType
 from typing import Any
 
+from .._base._settings import Settings
+from .._data._loss import Kind, Loss
 from .._data._report import Report
 from .._data._service import Service, Spec
 from .._data._states import Ending, Shutdown, Trigger
@@ -26,12 +27,17 @@ class Member:
     """A member as its group knows it, from the moment that it is asked for."""
 
     __slots__ = (
-        "arrival", "is_removed", "name", "node", "place", "services", "settings",
+        "arrival", "fallback", "is_removed", "name", "node", "place", "services", "settings",
         "settings_in_force", "spec",
     )  # fmt: skip
 
     def __init__(
-        self, name: str, services: list[Service[Any]], spec: Spec, node: Node, settings: object
+        self,
+        name: str,
+        services: list[Service[Any]],
+        spec: Spec,
+        node: Node,
+        settings: Settings | None,
     ) -> None:
         self.name = name
         #: The user may know it by the service as given, or by a copy that has its name.
@@ -45,6 +51,8 @@ class Member:
         self.is_removed = False
         #: The last change that was to add or replace it.
         self.arrival: Change[None] | None = None
+        #: Until it has started, makes the member that it replaces, to run again if it fails.
+        self.fallback: Callable[[], Member] | None = None
 
     def can_stand_beside(self, new: "Member") -> bool:
         is_up = self.place is not None and self.place.runner.is_up
@@ -82,14 +90,18 @@ def join(
     supervisor.launch_member(runner)
     try:
         error = yield from until_ready(runner.place, what, None)
+        if error is None and member.fallback is not None:
+            yield from supervisor.changes.one_step(runner)
+            error = runner.run.error
     except Unavailable:
         if runner.aside is aside:
             runner.aside = None
             record.take_in(aside)
         raise
-    if runner.has_given_up and error is not None:
+    if error is not None and (runner.has_given_up or member.fallback is not None):
         leave()
         raise error
+    member.fallback = None
     if runner.aside is aside:
         runner.aside = None
         record.take_in(aside)
@@ -98,11 +110,17 @@ def join(
 class Removal:
     """A member's last turn, and the account of it."""
 
-    def __init__(self, supervisor: Supervisor, member: Member) -> None:
+    def __init__(
+        self, supervisor: Supervisor, member: Member, *, by_sync: bool, for_good: bool = True
+    ) -> None:
+        """What `sync` loses is in the lifecycle's report, since it returns none of its own."""
         self._supervisor = supervisor
+        self._by_sync = by_sync
+        self._for_good = for_good
         self._name = member.spec.name
         self._began = supervisor.runtime.now()
         self.tally = Tally()
+        self.tally.is_reported = True
         member.is_removed = True
         self._runners = member.runners()
         for runner in self._runners:
@@ -130,20 +148,34 @@ class Removal:
                 if runner.aside is self.tally:
                     runner.aside = None
             raise
+        if self._for_good:
+            self._count_backlogs()
+        if self._by_sync:
+            for loss in self.tally.losses:
+                record.note_loss(loss)
+            for runner in self._runners:
+                if runner.aside is self.tally:
+                    runner.aside = None
         for runner in self._runners:
             # A run that was replaced earlier has had its turn, and may be hanging still.
             if any(each.run.is_busy for each in (runner, *runner.place.others)):
-                self.tally.add_loss(runner.name, "", abandoned=True)
+                self.tally.add_loss(Loss(runner.name, "it ignores cancellation", Kind.ABANDONED))
         record.log_service(logging.INFO, self._name, "removed", "has been removed")
         return self.report()
 
+    def _count_backlogs(self) -> None:
+        record = self._supervisor.record
+        for runner in self._runners:
+            for backlog in runner.place.backlogs or ():
+                if not (backlog.readers or backlog.is_shared) and (loss := backlog.count()):
+                    record.cut_short(record.shorten(loss), "", self.tally)
+
     def report(self) -> Report:
         places = [runner.place for runner in self._runners]
-        services = MappingProxyType({place.name: place.statistics() for place in places})
         ending = Ending.FAILED if self.tally.errors else Ending.TERMINATED
         began = places[0].times.started_at if places else None
         times = self._began if began is None else began, self._began, self._supervisor.runtime.now()
-        return self.tally.report(_REMOVED, ending, services, *times)
+        return self.tally.report(_REMOVED, ending, places, *times)
 
 
 def replace(
@@ -164,6 +196,8 @@ def replace(
             supervisor.changes.check_allowed(what)
             refuse_if_removed(place.runner, what)
             supervisor.launch_member(trial.add(place, new.spec, new.node))
+            yield from trial.until_up()
+            yield from supervisor.changes.one_step(place.others[-1])
             yield from trial.until_up()
             supervisor.changes.check_allowed(what)
             refuse_if_removed(place.runner, what)

@@ -6,6 +6,7 @@ from typing import Protocol
 import trio
 
 from .._base._stacks import ancestry
+from .._data._loss import Loss
 from .._data._states import Shutdown, State, Trigger
 from .._runtime._runtime import Runtime, current_owners
 from ._place import Leftovers
@@ -103,14 +104,28 @@ class Nest:
         turn = self._run.turn
         return inf if turn is None else now + max(turn.deadline - now, 0) * _SHARE
 
-    def note_loss(self, name: str, why: str, *, abandoned: bool) -> None:
-        if self._guest.is_evicted:
-            return
-        host = self._host
-        path = f"{host.name}/{name}"
-        host.runtime.record.note_loss(path, why, abandoned=abandoned, aside=host.aside)
+    def note_loss(self, loss: Loss) -> None:
+        host, loss = self._host, loss.inside(self._host.name)
+        host.interrupt_providers(loss)
+        if not self._guest.is_evicted:
+            host.runtime.record.note_loss(loss, host.aside)
 
-    def take_over(self, name: str, why: str, cause: Shutdown) -> bool:
+    @property
+    def holders_error(self) -> BaseException | None:
+        return self._run.holders_error
+
+    @property
+    def timeout(self) -> float:
+        """How long a stop of the host may take."""
+        return self._host.countdown.timeout
+
+    @property
+    def is_host_unhurried(self) -> bool:
+        """Whether the host is in a turn that has no deadline yet."""
+        budget = self._host.countdown.budget
+        return self._run.turn is not None and budget is not None and budget.deadline == inf
+
+    def take_over(self, loss: Loss, cause: Shutdown) -> bool:
         """Have the host answer for unfinished work, if a restart of the host may yet finish it."""
         place, turn = self._host.place, self._run.turn
         is_restart = turn is not None and turn.cause.trigger is Trigger.RESTART
@@ -121,7 +136,7 @@ class Nest:
         place.leftovers = place.leftovers or Leftovers()
         if len(place.leftovers.unfinished) >= _MAX_UNFINISHED:
             return False
-        place.leftovers.unfinished.setdefault(name, why)
+        place.leftovers.unfinished.setdefault(loss.name, loss)
         return True
 
     def _leave(self) -> None:

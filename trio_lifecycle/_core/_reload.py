@@ -1,10 +1,11 @@
 """A reload: a new run for each reloadable service, all or nothing."""
 
 import logging
+from collections.abc import Mapping
 from itertools import groupby
 from math import inf
 
-from .._base._errors import describe
+from .._base._errors import add_note, describe, is_a
 from .._base._stacks import position
 from .._base._text import one_line
 from .._data._unavailable import Unavailable
@@ -13,6 +14,7 @@ from .._runtime._runtime import Runtime
 from ._changes import Change, Steps
 from ._place import Place
 from ._restart import restart, until_ready
+from ._run import Run
 from ._runner import Runner
 from ._supervisor import Supervisor
 from ._trial import Trial
@@ -63,16 +65,22 @@ class _Reload:
             yield from self._reload()
         except Exception as error:
             # A shutdown may keep us from seeing the end, but the new runs have taken over.
-            failure = None if self._has_switched else error
+            failure = None if self._has_switched and is_a(error, Unavailable) else error
+            if failure is None:
+                add_note(error, "the switch to the new runs was made")
             raise
         finally:
             self._runtime.alarms.clear(self.change)
-            if failure is None:
+            if self._has_switched:
                 took = self._runtime.now() - began
                 record.log_lifecycle(logging.INFO, "reloaded", f"has reloaded, in {took:.3g}s")
-            else:
-                text = f"could not reload, and nothing has changed: {one_line(describe(failure))}"
-                record.log_lifecycle(logging.ERROR, "reload_failed", text)
+            if failure is not None:
+                why = one_line(describe(failure))
+                if self._has_switched:
+                    record.log_lifecycle(logging.ERROR, "holder_failed", f"is not whole: {why}")
+                else:
+                    text = f"could not reload, and nothing has changed: {why}"
+                    record.log_lifecycle(logging.ERROR, "reload_failed", text)
             self._tell(False, failure)
 
     def _tell(self, is_beginning: bool, error: BaseException | None) -> None:
@@ -98,12 +106,22 @@ class _Reload:
             raise error from error.__cause__
         trial.switch()
         self._has_switched = True
-        again = [self._catch_up(place) for place in self._passed_over]
+        self._recalled_runs = {holder.run for holder in trial.recalled}
+        again = {place: self._catch_up(place) for place in self._passed_over}
         yield from trial.until_stopped()
-        for awaited in self._until_back(trial.recalled, [*trial.revived, *filter(None, again)]):
+        failed: dict[Place[Runner], BaseException] = {}
+        for awaited in self._until_back(trial.recalled, trial.revived | again, failed):
             if self._runtime.now() >= self._deadline:
+                raise self._too_slow(awaited)
+            if failed and self._supervisor.countdown.is_ending:
                 break
             yield awaited
+        for place, cause in failed.items():
+            name = place.runner.runtime.record.path(place.name)
+            others = f", nor did {len(failed) - 1:,} more" if len(failed) > 1 else ""
+            raise RuntimeError(
+                f"the switch was made, but {name!r} did not come back{others}: {describe(cause)}"
+            ) from cause
 
     def _wake(self) -> None:
         # By an alarm, since the error may be in a subtree, whose agenda is not ours.
@@ -148,23 +166,52 @@ class _Reload:
             return None
         return restart(runner.overseer.changes, place, only_if_failed=runner.has_given_up)
 
-    def _until_back(self, holders: list[Runner], changes: list[Change[None]]) -> Steps[None]:
+    def _until_back(
+        self,
+        holders: list[Runner],
+        restarts: Mapping[Place[Runner], Change[None] | None],
+        failed: dict[Place[Runner], BaseException],
+    ) -> Steps[None]:
+        """Wait for those that the switch has restarted, and note in `failed` who is not back."""
+        runs: dict[Runner, Run] = {}
         # In start order, since one that fails keeps those after it from starting at all.
         for holder in sorted(holders, key=_rank):
             while holder.waves:
                 yield holder
             old = holder.run if holder.phase is Phase.DOWN else None
-            if holder.is_current and holder.is_provided_for and not holder.is_ending:
+            if old is not None and old.error is not None and old not in self._recalled_runs:
+                failed[holder.place] = old.error  # its new run has come and gone already
+            elif holder.is_current and holder.is_provided_for and not holder.is_leaving:
+                if holder.is_ending and not holder.has_given_up:
+                    continue
                 try:
                     error = yield from until_ready(holder.place, "reload", old)
                 except Unavailable:
                     self._supervisor.changes.check_allowed("reload")  # or else it was removed
                     continue
-                if error is not None and holder.is_critical:
-                    return
-        for change in changes:
-            while not change.is_done:
+                if error is None:
+                    runs[holder] = holder.run
+                else:
+                    failed[holder.place] = error
+            if holder.place in failed and holder.is_critical:
+                return
+        for place, change in restarts.items():
+            while change is not None and not change.is_done:
                 yield change
+            # A restart that is refused, or a member that was down anyway, is not the reload's doing.
+            error = place.runner.run.error
+            if (
+                change is not None
+                and error is not None
+                and change.error is error
+                and not place.group
+            ):
+                failed[place] = error
+        if runs and not self._supervisor.countdown.is_ending:
+            yield from self._supervisor.changes.one_step(next(iter(runs)))
+        failed.update(
+            {each.place: run.error for each, run in runs.items() if run.error is not None}
+        )
 
     def _too_slow(self, awaited: Runner | Change[None]) -> TimeoutError:
         while isinstance(awaited, Change) and awaited.awaited is not None:
@@ -173,9 +220,10 @@ class _Reload:
         if isinstance(awaited, Runner):
             path = awaited.runtime.record.path(awaited.name)
             where = f"; {path!r} was waiting at {position(awaited.tasks)}"
-        return TimeoutError(
-            f"the reload was not ready within its timeout of {self._timeout:g}s{where}"
-        )
+        what = "the reload was not ready"
+        if self._has_switched:
+            what = "the switch was made, but a holder was not back"
+        return TimeoutError(f"{what} within its timeout of {self._timeout:g}s{where}")
 
 
 def _rank(runner: Runner) -> int:

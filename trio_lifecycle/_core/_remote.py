@@ -56,7 +56,8 @@ class Remote:
         # Written before `_loop` is read; `connect` does the reverse, so one sees the other.
         self._early = self._early or cause
         countdown, stopper = self._supervisor.countdown, self._stopper
-        if self._loop is None or countdown.cause is not None or stopper.pending is not None:
+        is_too_late = countdown.cause is not None and stopper.patience is None
+        if self._loop is None or is_too_late or stopper.pending is not None:
             return
         stopper.pending = cause, self._supervisor.runtime.now()
         self.on_request(countdown.timeout)

@@ -125,7 +125,9 @@ def _take_down(changes: Changes, runner: Runner) -> dict[Runner, Run]:
     return {each: each.run for each in sorted(holders, key=lambda each: each.node.rank)}
 
 
-def revive_holders(changes: Changes, providers: dict[Runner, None]) -> list[Change[None]]:
+def revive_holders(
+    changes: Changes, providers: dict[Runner, None]
+) -> dict[Place[Runner], Change[None]]:
     """Try again those holders that have given up, since a new value may be what they lacked."""
     fallen = {h.place: None for each in providers for h in each.holders if h.has_given_up}
-    return [restart(changes, place, only_if_failed=True) for place in fallen]
+    return {place: restart(changes, place, only_if_failed=True) for place in fallen}

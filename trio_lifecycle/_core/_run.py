@@ -10,9 +10,12 @@ import trio
 from trio.lowlevel import Task, disable_ki_protection, enable_ki_protection
 
 from .._base._cancelled import split_cancelled
+from .._base._errors import without
+from .._base._settings import Settings
 from .._data._service import Spec
-from .._data._token import StopToken
+from .._data._token import Reader, StopToken
 from .._runtime._runtime import Owner
+from ._draining import Drains
 from ._live import Users
 from ._turn import Turn
 
@@ -37,6 +40,7 @@ class Launcher(Protocol):
     def name(self) -> str: ...
     def on_ready(self, run: "Run", value: object) -> None: ...
     def note_cut_short(self, why: str) -> None: ...
+    def watch_drain(self, channel: trio.MemoryReceiveChannel[Any]) -> Reader | None: ...
 
 
 class End(NamedTuple):
@@ -60,16 +64,27 @@ class Run:
     """
 
     __slots__ = (
-        "_has_announced", "_launcher", "_may_leave", "error", "is_cut_short", "ready_at", "scope",
+        "_has_announced", "_launcher", "_may_leave", "drains", "error", "holders_error",
+        "is_cut_short", "is_lent", "is_subtree", "ready_at", "result", "scope", "start_timeout",
         "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "trouble", "turn",
-        "users",
+        "users", "was_cancelled",
     )  # fmt: skip
 
     scope: trio.CancelScope
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._has_announced = self.is_cut_short = False
+        self._has_announced = self.is_cut_short = self.was_cancelled = False
+        self.start_timeout = launcher.spec.start_timeout
+        #: The body of the lifecycle has read its value, and so counts as a holder.
+        self.is_lent = False
+        #: It is a resource that has got ready, and is a lifecycle.
+        self.is_subtree = False
+        #: What a resource is left with, since one of its holders failed or was cut short.
+        self.holders_error: BaseException | None = None
+        self.drains: Drains | None = None
+        #: What a reloadable job returned, as it was then.
+        self.result: Settings | None = None
         self._may_leave: trio.Event | None = None
         #: This exists only while the function runs.
         self.task: Task | None = None
@@ -109,7 +124,7 @@ class Run:
         self.scope = trio.CancelScope().__enter__()
         self.started_at = now
         if launcher.spec.takes_token:
-            self.token = StopToken(launcher.note_cut_short)
+            self.token = StopToken(launcher)
         if launcher.spec.kind == "resource":
             self._may_leave = trio.Event()
         return self.task
@@ -173,9 +188,25 @@ class Run:
 
     @disable_ki_protection
     async def _hold(self, manager: AbstractAsyncContextManager[object], until: trio.Event) -> None:
-        async with manager as value:
-            self.started(value)
-            await until.wait()
+        given = None
+        try:
+            async with manager as value:
+                self.is_subtree = bool(self.subtrees)
+                self.started(value)
+                await until.wait()
+                if (given := self.holders_error) is not None:
+                    traceback = given.__traceback__
+                    raise given
+        except BaseException as raised:
+            # That error is its holder's, and has been reported. Any other is the resource's own.
+            own = raised if given is None else without(raised, given)
+            if own is raised:
+                raise
+            if own is not None:
+                raise own from None
+        finally:
+            if given is not None:
+                BaseException.with_traceback(given, traceback)
 
     @staticmethod
     @disable_ki_protection
@@ -210,8 +241,9 @@ def returned_early(name: str, spec: Spec) -> RuntimeError:
     return RuntimeError(message)
 
 
-def not_ready_in_time(name: str, spec: Spec, where: str) -> TimeoutError:
-    return TimeoutError(
-        f"service {name!r} was not ready within its start_timeout of "
-        f"{spec.start_timeout:g}s; it was waiting at {where}"
-    )
+def not_ready_in_time(name: str, run: Run, spec: Spec, where: str) -> TimeoutError:
+    if spec.has_start_timeout:
+        limit = f"its start_timeout of {run.start_timeout:g}s"
+    else:
+        limit = f"{run.start_timeout:g}s of its restart (give it a start_timeout to change that)"
+    return TimeoutError(f"service {name!r} was not ready within {limit}; it was waiting at {where}")

@@ -10,7 +10,9 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._base._errors import is_a
+from .._base._settings import Settings
 from .._base._stacks import position
+from .._data._loss import Kind
 from .._data._report import Interrupted
 from .._data._service import Spec
 from .._rules._machine import GIVEN_UP, IN_GOOD_STANDING, TABLE, Action, Cue, Phase
@@ -23,6 +25,10 @@ from ._turn import Limits, Turn, limits_for
 
 LAUNCH, READY, ENDED = Cue.LAUNCH, Cue.READY, Cue.ENDED
 LAST_TURN, CLOSED = Cue.LAST_TURN, Cue.CLOSED
+
+
+_TIME_FOR_A_RESTART = 60.0
+_TIMES_THE_FIRST_START = 4
 
 
 class _Owed(Enum):
@@ -140,9 +146,11 @@ class Runner(Standing):
     def _begin_run(self) -> None:
         spec, runtime = self.spec, self.runtime
         if self.phase is DOWN:
-            self.run = Run(self)
+            last, self.run = self.run, Run(self)
             runtime.alarms.clear(self)
             if (streak := self.streak) is not None:
+                if streak.backoff is not None:
+                    self._limit_restart(last)
                 streak.backoff = None
         run, now = self.run, runtime.now()
         runtime.owners[run.begin(now)] = self
@@ -152,14 +160,27 @@ class Runner(Standing):
         self.show()
         if spec.kind == "service" and not spec.takes_status:
             self.on_ready(run, None)
-        elif spec.start_timeout < inf:
-            runtime.alarms.set(self, now + spec.start_timeout)
+        elif run.start_timeout < inf:
+            runtime.alarms.set(self, now + run.start_timeout)
         if self._last_turn is not None:  # it is launched in its turn, so its token fires at once
             runtime.settle(self)
 
+    def _limit_restart(self, last: Run) -> None:
+        """Keep a run that its policy launches from hanging for good before it is ready."""
+        spec, usual = self.spec, self.place.first_start
+        if spec.has_start_timeout or (spec.main and spec.kind == "job"):  # that is the whole batch
+            return
+        if spec.kind == "service" and not spec.takes_status:
+            return
+        if usual is None and last.started_at is not None and last.stopped_at is not None:
+            usual = (
+                last.stopped_at - last.started_at
+            )  # so a start that is merely long does get done
+        self.run.start_timeout = max(_TIME_FOR_A_RESTART, _TIMES_THE_FIRST_START * (usual or 0))
+
     def on_ready(self, run: Run, value: object) -> None:
         self._take_value(value)
-        if self.spec.start_timeout < inf:
+        if run.start_timeout < inf:
             self.runtime.alarms.clear(self)
         is_let_start = run.turn is not None and self._last_turn and not run.scope.cancel_called
         if is_let_start and run.turn is not None and run.turn.callback_scope is None:
@@ -174,16 +195,19 @@ class Runner(Standing):
         if self.place.is_live:
             self.run.users = Users()
         self.value = value
-        self.run.ready_at = self.runtime.now()
+        self.run.ready_at = now = self.runtime.now()
+        if self.place.streak is not None and self.place.first_start is None:
+            self.place.first_start = now - (self.run.started_at or 0)
         self._owed = None if self.spec.stop is None else _Owed.AT_ANY_TURN
 
     def on_alarm(self) -> None:
         """Its backoff has ended, or its start timeout has passed. The phase tells which."""
         if self.phase in (Phase.STARTING, Phase.STALE_STARTING):
-            error = not_ready_in_time(self.name, self.spec, position(self.tasks))
+            error = not_ready_in_time(self.name, self.run, self.spec, position(self.tasks))
             # It fails now, and not once it has unwound: it may never do that.
             self.run.scope.cancel("its start_timeout has passed")
-            self.fail(error)
+            # A limit that we set must not make a failure final, whatever `on` says.
+            self.overseer.fail(self, error, unhealthy=not self.spec.has_start_timeout)
         self.runtime.settle(self)
 
     # Ending
@@ -193,29 +217,47 @@ class Runner(Standing):
         assert run.task is not None
         del self.runtime.owners[run.task]
         error = run.end() or end.error
-        if spec.start_timeout < inf:
+        run.was_cancelled = end.was_cancelled
+        if run.start_timeout < inf:
             self.runtime.alarms.clear(self)
         if error is not None and spec.kind == "resource" and is_a(error, Interrupted):
             error = None  # a subtree that ended by itself has simply returned
+        if run.drains is not None:
+            run.drains.end()
+            if run.drains.in_hand and (error is not None or end.was_cancelled):
+                how = "was cancelled" if error is None else "raised"
+                self.lose_items_in_hand(len(run.drains.in_hand), how)
+            run.drains = None
         if error is not None:
             self._crash(error)
         elif end.was_cancelled:
-            if spec.main:
-                self._note_main_cancelled()
+            self._note_unfinished("was cancelled before it returned")
         elif spec.kind == "job" or (spec.main and run.turn is None):
+            if spec.main and run.token is not None and run.token.cancelled:
+                self._note_unfinished("was asked to stop before it had returned")
             self._finish(end.result)
         elif self.phase in IN_GOOD_STANDING and not self.is_ending:
             self._crash(returned_early(self.name, spec))
+        elif spec.main and run.turn is not None and run.turn.has_asked:
+            self._note_unfinished("was asked to stop before it had returned")
         self._wind_up()
 
-    def _note_main_cancelled(self) -> None:
+    def _note_unfinished(self, how: str) -> None:
+        """Count a job or main service that has not done its work, unless it will run again."""
         is_for_good = self.is_leaving or self.countdown.cause is not None
-        if is_for_good and self.is_current and not self.has_given_up:
-            self.leave_unfinished("it is a main service, and was cancelled before it returned")
+        if not is_for_good or not self.is_current or self.has_given_up:
+            return
+        if self.is_batch:
+            self.leave_unfinished(f"it is a main service, and {how}", Kind.INTERRUPTED)
+        elif self.spec.kind == "job":
+            advice = "" if self.spec.graceful else ". Without graceful=False it could have finished"
+            self.leave_unfinished(f"it is a job, and {how}{advice}")
 
     def _finish(self, result: object) -> None:
         if self.spec.kind == "job":
             self._take_value(result)
+            if self.spec.reloadable:
+                self.run.result = Settings(result)
         elif self.run.ready_at is None:
             self._take_value(None)
         self.cue(Cue.DONE)
@@ -256,11 +298,24 @@ class Runner(Standing):
             return False  # a job's last result has yet to be closed, and a new run would lose it
         if self._last_turn is None:
             return True
+        if self._has_nothing_to_retry_for():
+            return False
         # A run that is only going to be cancelled could not finish any backlog.
         return self.spec.graceful and self.runtime.now() < self._last_turn.cancel_at
 
     def _has_such_a_policy(self) -> bool:
-        return (streak := self.streak) is not None and streak.policy.during_shutdown
+        if (streak := self.streak) is None:
+            return False
+        # Until its turn, items may yet come to a channel that is empty now.
+        wish = streak.policy.during_shutdown
+        return bool(self.place.backlogs) if wish is None else wish
+
+    def _has_nothing_to_retry_for(self) -> bool:
+        """Tell whether all the work that it is known for comes from channels, which are empty."""
+        restart, place = self.spec.restart, self.place
+        if restart is not None and restart.during_shutdown:
+            return False
+        return bool(place.backlogs) and not place.holds_items
 
     def _stays_for_retry(self, wave: "Wave[Runner]") -> bool:
         """Tell whether to keep the turn, which has found it down, and launch it again."""
@@ -315,24 +370,42 @@ class Runner(Standing):
         calls_back = self._calls_back(wave) and not (is_back_for_more and run.task is not None)
         callback = self._claim_callback() if calls_back else None
         users = run.users if run.users is not None and self._is_used() else None
-        is_welcome = is_serving or (is_back_for_more and run.task is not None)
+        may_finish = spec.kind == "job" and self.is_current
+        is_welcome = is_serving or ((is_back_for_more or may_finish) and run.task is not None)
         graceful = spec.graceful and is_welcome and not run.scope.cancel_called
         run.turn = Turn(self, run, wave.cause, graceful)
         run.stopping_at, run.stopped_at = now, None
         self.show()
-        run.turn.begin(now, callback, users, self._last_turn)
+        for holder in self.holders:  # closing its value may close a channel, and so empty it
+            for backlog in holder.place.backlogs or ():
+                backlog.look()
+        limits = self._last_turn
+        if may_finish and run.task is not None and run.started_at is not None:
+            limits = limits_for(self, now, limits)
+            limits = limits._replace(
+                cancel_at=min(limits.cancel_at, run.started_at + run.start_timeout)
+            )
+        run.turn.begin(now, callback, users, limits)
 
     def pass_turn(self, wave: "Wave[Runner]") -> None:
         """Let the turn go on to the services that were started before it."""
         if wave.for_good and self.phase not in GIVEN_UP and self.place.runner is self:
             if self.place.is_down:
-                if self.spec.critical or self.is_leaving or self._has_such_a_policy():
-                    self.leave_unfinished("it was down, awaiting a restart")
-            elif self.spec.main and self.run.started_at is None:
-                self.leave_unfinished("it is a main service, and never got to run")
+                self._note_down_for_good()
+            elif self.is_batch and self.run.started_at is None:
+                why = "it is a main service, and never got to run"
+                self.leave_unfinished(why, Kind.INTERRUPTED)
         waves, self.waves = self.waves, ()
         for each in (wave,) if wave is self.countdown.wave else waves:
             self.runtime.agenda += each.release(self)
+
+    def _note_down_for_good(self) -> None:
+        spec, why = self.spec, "it was down, awaiting a restart"
+        is_missed = spec.critical or self.is_leaving or self._has_such_a_policy()
+        if self.is_batch:
+            self.leave_unfinished(why, Kind.INTERRUPTED)
+        elif is_missed and (spec.kind == "job" or not self._has_nothing_to_retry_for()):
+            self.leave_unfinished(why)
 
 
 _ACTIONS: dict[Action, Callable[[Runner], None]] = {

@@ -1,22 +1,31 @@
 """Where a runner stands, and what others see of that. `Runner` adds how it moves."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol, Self
+from weakref import WeakSet
 
+import trio
 from trio.lowlevel import Task
 
+from .._base._errors import is_a
+from .._data._loss import Kind, Loss
+from .._data._report import Interrupted
 from .._data._service import Spec
 from .._data._states import State
+from .._data._token import Reader
 from .._health._checks import Checks
 from .._health._monitor import Monitor
-from .._observe._tally import Tally
+from .._observe._tally import Tally, interruption
 from .._rules._machine import GIVEN_UP, SHOWN, UP, Phase
 from .._rules._order import Node, StartGate, Wave
+from .._rules._reachable import reachable
 from .._rules._streak import Streak
+from .._runtime._backlog import items
 from .._runtime._runtime import Runtime
 from ._countdown import Countdown
+from ._draining import Drains, backlog_of
 from ._place import Kept, Place
 from ._run import Run
 
@@ -33,12 +42,13 @@ class Overseer(Protocol):
     countdown: Countdown
     gate: StartGate[Any]
     changes: Any
+    is_evicted: bool
 
     def fail(self, runner: Any, error: BaseException, *, unhealthy: bool = False) -> None: ...
     def fall_if_stranded(self, runner: Any) -> None: ...
     def count_in(self, place: Place[Any]) -> None: ...
     def count_out(self, place: Place[Any]) -> None: ...
-    def note_unfinished(self, name: str, why: str) -> None: ...
+    def note_unfinished(self, loss: Loss) -> None: ...
     def drop(self, runner: Any) -> None: ...
 
 
@@ -117,6 +127,11 @@ class Standing:
         return self.place.group is not None
 
     @property
+    def is_batch(self) -> bool:
+        """Whether its work is done only if it returns unasked. A subtree answers for itself."""
+        return self.spec.main and self.spec.has_work_to_finish and not self.run.is_subtree
+
+    @property
     def has_given_up(self) -> bool:
         return self.phase in GIVEN_UP
 
@@ -193,22 +208,72 @@ class Standing:
 
     # Losses
 
-    def cut_short(self, why: str, stacks: str = "", *, again: bool = False) -> None:
+    def cut_short(
+        self, why: str, stacks: str = "", *, again: bool = False, kind: Kind = Kind.CUT_SHORT
+    ) -> None:
         """Record a loss, unless one is known for this run. With `again`, do so all the same."""
         if again or not self.run.is_cut_short:
-            self.run.is_cut_short = True
-            self.runtime.record.cut_short(self.place.name, why, stacks, self.aside)
+            self.runtime.record.cut_short(self._lose(why, kind), stacks, self.aside)
 
     def note_cut_short(self, why: str) -> None:
         """What the service says itself is never a repeat."""
         self.cut_short(why, again=True)
 
-    def leave_unfinished(self, why: str) -> None:
+    def leave_unfinished(self, why: str, kind: Kind = Kind.CUT_SHORT) -> None:
         if self.is_leaving:
-            self.cut_short(why)
+            self.cut_short(why, kind=kind)
         elif not self.run.is_cut_short:
-            self.run.is_cut_short = True
-            self.overseer.note_unfinished(self.name, why)
+            self.overseer.note_unfinished(self._lose(why, kind))
+
+    def _lose(self, why: str, kind: Kind) -> Loss:
+        self.run.is_cut_short = True
+        self.interrupt_providers(loss := Loss(self.name, why, kind, self.is_batch))
+        return loss
+
+    def interrupt_providers(self, loss: Loss) -> None:
+        if self.providers:
+            self.pass_to_providers(interruption(loss, self.runtime.now()))
+
+    def pass_to_providers(self, error: BaseException) -> None:
+        """Have each resource whose value it holds, at any depth, be left with this error."""
+        # A run on trial must leave the current runs untouched.
+        is_on_trial = not self.is_current and self.aside is not None
+        pass_down([p for p in self.providers.values() if not (is_on_trial and p.is_current)], error)
+
+    def lineage(self) -> Iterator["Standing"]:
+        """Yield it, and each host around it."""
+        each: object = self
+        while isinstance(each, Standing):
+            yield each
+            each = each.runtime.host
+
+    def watch_drain(self, channel: trio.MemoryReceiveChannel[Any]) -> Reader | None:
+        backlog = backlog_of(channel, self.runtime, self.name)
+        if backlog is None:
+            return None
+        for each in self.lineage():
+            if each.place.backlogs is None:
+                each.place.backlogs = WeakSet()
+            each.place.backlogs.add(backlog)
+        providers = [provider for each in self.lineage() for provider in each.providers.values()]
+
+        def values_going() -> list[object]:
+            going = [p for p in providers if not p.is_up or p.is_ending or p.countdown.cause]
+            return [each.value for each in (self, *going)]
+
+        self.run.drains = self.run.drains or Drains()
+        return self.run.drains.follow(backlog, values_going)
+
+    def lose_items_in_hand(self, count: int, how: str) -> None:
+        why = f"{items(count)} in its hands when it {how}"
+        if how == "raised":
+            why += ". To keep an item, catch its error inside the loop and try it again"
+        self.note_cut_short(why)
+        # A failed reload or a lost lock leaves the report unmarked, but this item is gone.
+        if any(each.overseer.is_evicted or each.aside for each in self.lineage()):
+            *_, outermost = self.runtime.lineage()
+            if not any(each.aside and each.aside.is_reported for each in self.lineage()):
+                outermost.record.note_loss(Loss(self.runtime.record.path(self.name), why))
 
     def fail(self, error: BaseException) -> None:
         self.overseer.fail(self, error)
@@ -276,13 +341,14 @@ class Standing:
             kept, self.kept = self.kept, None
             self._close(kept)
         if self.place.leftovers is not None and self.is_current:
-            for name, why in self._clear_leftovers().items():
+            for loss in self._clear_leftovers().values():
+                self.interrupt_providers(loss := loss.inside(self.name))
                 if self.aside is None:
-                    self.overseer.note_unfinished(f"{self.name}/{name}", why)
+                    self.overseer.note_unfinished(loss)
                 else:
-                    self.runtime.record.cut_short(f"{self.name}/{name}", why, "", self.aside)
+                    self.runtime.record.cut_short(loss, "", self.aside)
 
-    def _clear_leftovers(self) -> dict[str, str]:
+    def _clear_leftovers(self) -> dict[str, Loss]:
         leftovers, self.place.leftovers = self.place.leftovers, None
         assert leftovers is not None
         for kept in leftovers.kept:
@@ -292,3 +358,17 @@ class Standing:
     def _close(self, kept: Kept) -> None:
         if loss := kept.close():
             self.note_cut_short(loss)
+
+
+def pass_down(providers: Iterable[Standing], error: BaseException) -> None:
+    """Let an error pass through these and their own providers, as through nested blocks."""
+
+    def is_news_to(each: Standing) -> bool:
+        known = each.run.holders_error
+        return known is None or (is_a(known, Interrupted) and not is_a(error, Interrupted))
+
+    def further(each: Standing) -> Iterable[Standing]:
+        return filter(is_news_to, each.providers.values())
+
+    for each in reachable(filter(is_news_to, providers), further):
+        each.run.holders_error = error

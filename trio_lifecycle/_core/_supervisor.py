@@ -7,6 +7,7 @@ from typing import Any, cast
 import trio
 
 from .._data._check import Check
+from .._data._loss import Loss
 from .._data._service import Service
 from .._data._states import State
 from .._health._monitor import Monitor
@@ -36,7 +37,7 @@ class Supervisor:
         controller: object,
         services: Sequence[Service[Any]],
         checks: Sequence[Check],
-        timeout: float,
+        timeout: float | None,
         overrides: Mapping[Service[Any], Service[Any]],
     ) -> None:
         self.record = Record(len(services))
@@ -77,7 +78,9 @@ class Supervisor:
         """Take up the caller's clock, context and place in the task tree."""
         self.nest = Nest.find(self) if self.may_nest else None
         if self.nest is not None:
-            self.stopper.ceiling = self.nest.ceiling
+            self.stopper.nest = self.nest
+            if self.countdown.is_default:
+                self.countdown.timeout = self.nest.timeout
         self.runtime.enter()
         self.started_at = self.runtime.now()
         self.gate.close_all([runner.node for runner in self.roster.runners])
@@ -145,13 +148,13 @@ class Supervisor:
             if not self._mains:
                 self.mains_are_done.set()
 
-    def note_unfinished(self, name: str, why: str) -> None:
+    def note_unfinished(self, loss: Loss) -> None:
         """Record work that is left undone only because nothing more is launched."""
         cause = self.countdown.cause
-        if self.nest is not None and cause is not None and self.nest.take_over(name, why, cause):
-            self.record.tally.add_loss(name, why, abandoned=False)
+        if self.nest is not None and cause is not None and self.nest.take_over(loss, cause):
+            self.record.tally.add_loss(loss)
         else:
-            self.record.cut_short(name, why)
+            self.record.cut_short(loss)
 
     # What a host asks
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
 from .._base._errors import describe, is_a
 from .._data._service import Spec
@@ -28,7 +28,7 @@ class Trial:
         self._new: dict[Place[Runner], Runner] = {}
         #: After the switch, the holders that are being restarted, and those being tried again.
         self.recalled: list[Runner] = []
-        self.revived: list[Change[None]] = []
+        self.revived: dict[Place[Runner], Change[None]] = {}
         self._leaving: list[Runner] = []
 
     def add(self, place: Place[Runner], spec: Spec, node: Node) -> Runner:
@@ -90,7 +90,7 @@ class Trial:
             restart_apart(affected, self._cause)
             self.recalled += (runner for runner in affected if not runner.is_leaving)
             fresh = {new: None for new in pairs.values() if new.overseer is supervisor}
-            self.revived += revive_holders(supervisor.changes, fresh | affected)
+            self.revived |= revive_holders(supervisor.changes, fresh | affected)
         self._retire(list(pairs), stopping)
 
     def until_stopped(self) -> Steps[None]:
@@ -121,8 +121,7 @@ def _supervisor(runner: Runner) -> Supervisor:
 
 def _is_same(old: Runner, new: Runner) -> bool:
     """Tell whether holders may keep the old value. A stop callback would close it under them."""
-    if old.spec.kind == "job" and old.spec.stop is None and old.is_up:
-        values: tuple[Any, Any] = old.value, new.value
+    if old.spec.kind == "job" and old.spec.stop is None and old.is_up and old.run.result:
         with suppress(Exception):
-            return bool(values[0] == values[1])
+            return not old.run.result.differ_from(new.value)
     return False

@@ -81,7 +81,7 @@ class Turn:
 
     __slots__ = (
         "_cancel_at", "_graceful", "_move_on_at", "_run", "_taker", "_users", "callback_scope",
-        "callback_task", "cause", "is_overdue", "is_patient",
+        "callback_task", "cause", "has_asked", "is_overdue", "is_patient",
     )  # fmt: skip
 
     def __init__(self, taker: Taker, run: Stoppable, cause: Shutdown, graceful: bool) -> None:
@@ -95,6 +95,10 @@ class Turn:
         self.callback_scope: trio.CancelScope | None = None
         self.callback_task: Task | None = None
         self.is_overdue = False
+        #: Whether the run can tell that its turn has come, other than by being cancelled.
+        self.has_asked = (
+            run.token is not None or taker.spec.stop is not None or taker.spec.kind == "resource"
+        )
 
     @property
     def deadline(self) -> float:
@@ -162,8 +166,12 @@ class Turn:
         what = "graceful wait" if self.callback_scope is None else "stop callback"
         what = what if self._users is None else "wait for use() blocks"
         where = f" at {position(taker.tasks)}" if taker.runtime.record.will_log("cut_short") else ""
-        taker.cut_short(f"its {what} ran out of time{where}")
+        taker.cut_short(f"its {what} ran out of time{where}. {self._advice()}")
         self._lose_patience()
+
+    def _advice(self) -> str:
+        is_capped = self._taker.spec.stop_timeout < self._taker.countdown.timeout
+        return f"To give it longer, raise {'its stop_timeout' if is_capped else 'shutdown_timeout'}"
 
     def _become_overdue(self) -> None:
         self.is_overdue = True

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ._loss import Loss
 from ._states import Ending, Shutdown
 from ._statistics import ServiceStatistics
 from ._timeline import timeline
@@ -28,7 +29,8 @@ class Report:
     services: Mapping[str, ServiceStatistics] = field(repr=False)
     #: How many errors and names from before the shutdown were left out, beyond the first thousand.
     omitted: int = 0
-    _why_cut_short: Mapping[str, str] = field(repr=False)
+    _losses: tuple[Loss, ...] = field(repr=False)
+    _cancelled: frozenset[str] = field(repr=False)
     _started_at: float = field(repr=False)
     _triggered_at: float = field(repr=False)
 
@@ -42,9 +44,12 @@ class Report:
 
 
 class Interrupted(Exception):
-    """The body of ``async with lifecycle(...)`` did not run to its end."""
+    """The body of ``async with lifecycle(...)`` did not run to its end.
 
-    #: The account of the shutdown that interrupted it.
+    A :func:`resource` is left with this error too, if one of its holders was cut short.
+    """
+
+    #: The account of the shutdown that interrupted it. For a resource, it has that loss alone.
     report: Report
 
     def __init__(self, report: Report) -> None:
@@ -52,6 +57,9 @@ class Interrupted(Exception):
         self.report = report
 
     def __str__(self) -> str:
+        if not self.report.services and self.report._losses:
+            name, why, *_ = self.report._losses[0]
+            return f"{name!r} was cut short: {why}"
         return (
             f"a shutdown, caused by {self.report.cause}, kept the body of the block from running "
             "to its end. To run until shutdown, make `await app.wait()` the body, or use "

@@ -21,7 +21,8 @@ class Restart:
         unhealthy_after: Also restart after this many bad results in a row from one of
             the service's interval checks.
         during_shutdown: Go on restarting it during the shutdown too, until its turn runs out,
-            so that it can finish its backlog.
+            so that it can finish its backlog. Default: while a channel that it has given to
+            :meth:`StopToken.drain` holds items.
     """
 
     limit: int | None = None
@@ -29,15 +30,17 @@ class Restart:
     reset_after: float = 30.0
     on: type[BaseException] | tuple[type[BaseException], ...] = Exception
     unhealthy_after: int | None = None
-    during_shutdown: bool = False
+    during_shutdown: bool | None = None
 
     def __post_init__(self) -> None:
         _arguments.count("limit", self.limit, least=0)
         _arguments.instance("backoff", self.backoff, Backoff)
         _arguments.seconds("reset_after", self.reset_after)
         _arguments.count("unhealthy_after", self.unhealthy_after, least=1)
-        if type(self.during_shutdown) is not bool:
-            raise TypeError(f"during_shutdown must be True or False, not {self.during_shutdown!r}")
+        if not isinstance(self.during_shutdown, bool | None):
+            raise TypeError(
+                f"during_shutdown must be True, False or None, not {self.during_shutdown!r}"
+            )
         for kind in self.on if isinstance(self.on, tuple) else (self.on,):
             if not (isinstance(kind, type) and issubclass(kind, BaseException)):
                 raise TypeError(

@@ -77,6 +77,10 @@ class Spec:
     reloadable: bool
     #: Those of its needs that were wrapped in `live`, which `needs` leaves out.
     lives: Mapping[str, Service[Any]]
+    #: Whether `start_timeout` was given, even as infinity.
+    has_start_timeout: bool
+    #: If it is `main`, whether a stop leaves its work unfinished. A server has none to finish.
+    has_work_to_finish: bool = True
 
     @property
     def named(self) -> list[Service[Any]]:
@@ -121,9 +125,10 @@ class Service(Generic[T_co]):
         stop: A callback, sync or async, run at its turn to stop if it was ever ready. If
             it requires one positional parameter, it gets the service's value.
         graceful: Whether to wait for ``run`` to return before cancelling it. Default: true
-            if it takes ``stop_token`` or has a ``stop``.
+            if it takes ``stop_token`` or has a ``stop``, for a resource, and for a job that
+            is not ``main``.
         start_timeout: If it is not ready after this many seconds, it is cancelled and fails
-            with :exc:`TimeoutError`.
+            with :exc:`TimeoutError`. By default only a run that ``restart`` launches has a limit.
         stop_timeout: A cap on the callback and the graceful wait together.
         critical: If false, its failure is logged and reported, but the lifecycle goes on.
         main: If true it may return, and the lifecycle completes when all such have.
@@ -183,9 +188,9 @@ def resource(
 ) -> Service[T]:
     """Make a service of the async context manager that ``open()`` returns.
 
-    It is entered and left in one task, and its value is what it yields. At its turn it is
-    left normally, even after another service's failure, so it suits a pool and not a
-    transaction. It takes the options of :class:`Service`.
+    It is entered and left in one task, and its value is what it yields. If a service that
+    ``needs`` it has failed for good, it is left with that error, and if one was cut short, with
+    :exc:`Interrupted`. So a transaction rolls back. It takes the options of :class:`Service`.
     """
     # Checked first, since what @asynccontextmanager returns is also callable.
     if isinstance(open, AbstractAsyncContextManager):
@@ -204,7 +209,8 @@ def resource(
 def job(fn: Callable[..., Awaitable[T]], **options: Unpack[Options]) -> Service[T]:
     """Make a service that is ready when ``fn`` returns; its value is the result.
 
-    It takes the options of :class:`Service`.
+    Once it has begun, it may finish in its turn to stop, unless it is ``main`` or has
+    ``graceful=False``. If it does not, it is cut short. It takes the options of :class:`Service`.
     """
     return _service(_specify("job", fn, **options))
 
@@ -225,7 +231,7 @@ def _specify(
     after: Iterable[Service[Any]] | None = None,
     stop: Callable[..., object] | None = None,
     graceful: bool | None = None,
-    start_timeout: float = inf,
+    start_timeout: float | None = None,
     stop_timeout: float = inf,
     critical: bool = True,
     main: bool = False,
@@ -254,10 +260,16 @@ def _specify(
     keywords = _arguments.check_call(fn, name, offered, needs)
     takes_status = kind == "service" and "task_status" in keywords
     takes_token = "stop_token" in keywords
-    if graceful is None:
+    may_wait = graceful or (graceful is None and takes_token)
+    if graceful is None and kind == "job":
+        graceful = not main  # a batch may take hours, so there is no point in waiting for it
+    elif graceful is None:
         graceful = takes_token or stop is not None or kind == "resource"
 
-    if start_timeout != inf:
+    has_start_timeout = start_timeout is not None
+    if start_timeout is None:
+        start_timeout = inf
+    elif start_timeout != inf:
         _arguments.seconds("start_timeout", start_timeout)
         if kind == "service" and not takes_status:
             raise ValueError(
@@ -266,7 +278,7 @@ def _specify(
             )
     if stop_timeout != inf:
         _arguments.seconds("stop_timeout", stop_timeout)
-        if stop is None and not graceful:
+        if stop is None and not (graceful or may_wait):
             raise ValueError(
                 f"stop_timeout would do nothing: {name!r} is cancelled as soon as its turn comes. "
                 "Give it a stop_token parameter, a stop callback or graceful=True"
@@ -288,7 +300,7 @@ def _specify(
     return Spec(
         kind, fn, name, needs, after, stop, graceful, start_timeout, stop_timeout,
         critical, main, restart, checks, takes_status, takes_token, stop_takes_value, reloadable,
-        lives,
+        lives, has_start_timeout,
     )  # fmt: skip
 
 

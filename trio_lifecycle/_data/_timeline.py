@@ -7,6 +7,7 @@ from typing import Any
 from .._base._columns import columns, fit
 from .._base._errors import describe
 from .._base._text import one_line
+from ._loss import Kind
 from ._states import ServiceState
 from ._statistics import ServiceStatistics
 
@@ -60,6 +61,8 @@ def _table(report: Report) -> Iterator[str]:
                 outcome = "FAILED"
             elif name in troubled:
                 outcome = "CUT SHORT"
+            elif name in report._cancelled:
+                outcome = "cancelled"
             start, stop = _bar(starts[name], start_axis), _bar(stops[name], (trigger, end))
             yield f"{fit(one_line(name), width)} {start} {stop} {outcome}"
             if service.restarts:
@@ -75,7 +78,7 @@ def _notes(report: Report) -> Iterator[str]:
         (f"{owners[id(error)]}: " if id(error) in owners else "") + describe(error)
         for error in report.errors
     ]
-    cuts = [f"{name}: {why}" for name, why in report._why_cut_short.items()]
+    cuts = [f"{name}: {why}" for name, why, kind, _ in report._losses if kind is not Kind.ABANDONED]
     for label, notes in ("error", errors), ("cut short", cuts), ("abandoned", report.abandoned):
         for note in notes[:_MAX_NOTES]:
             yield from _wrap(f"{label}: {one_line(note)}")

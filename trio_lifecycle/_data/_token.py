@@ -1,8 +1,8 @@
 """The request to stop, as a service sees it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from math import inf
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 from weakref import WeakSet
 
 import trio
@@ -14,6 +14,23 @@ from ._states import Shutdown, Trigger
 T = TypeVar("T")
 
 
+class Reader(Protocol):
+    """Follows one `drain` loop, for the account of what it leaves undone."""
+
+    def asks(self) -> None:
+        """The loop is done with its last item."""
+
+    def took(self, is_stopping: bool) -> None: ...
+    def ended(self, is_empty: bool) -> None: ...
+    def has_heir(self) -> bool:
+        """Tell whether, in a restart, the next run can be expected to drain this channel."""
+
+
+class TokenOwner(Protocol):
+    def note_cut_short(self, why: str) -> None: ...
+    def watch_drain(self, channel: trio.MemoryReceiveChannel[Any]) -> Reader | None: ...
+
+
 class StopToken:
     """A request to stop that, unlike cancellation, lets its holder finish its work.
 
@@ -21,10 +38,10 @@ class StopToken:
     use :class:`~trio_lifecycle.testing.ManualToken`.
     """
 
-    __slots__ = ("_cause", "_deadline", "_fired", "_on_cut_short", "_scopes")
+    __slots__ = ("_cause", "_deadline", "_fired", "_owner", "_scopes")
 
-    def __init__(self, _on_cut_short: Callable[[str], None], /) -> None:
-        self._on_cut_short = _on_cut_short
+    def __init__(self, _owner: TokenOwner, /) -> None:
+        self._owner = _owner
         self._cause: Shutdown | None = None
         self._deadline = inf
         # Made on demand: most tokens use one of these at most.
@@ -73,21 +90,23 @@ class StopToken:
             self._scopes.add(scope)
         return scope
 
+    @enable_ki_protection
     def drain(self, channel: trio.MemoryReceiveChannel[T]) -> AsyncIterator[T]:
         """Iterate over ``channel`` until the token has fired and the channel is empty.
 
-        For a restart it ends at once, and leaves the backlog to the next run. Like a
-        plain ``async for``, it also ends when all senders have closed. It loses no item
-        and closes nothing.
+        For a restart it ends at once, and leaves the backlog to the next run, unless the channel
+        is replaced too. Like a plain ``async for``, it also ends when all senders have closed.
+        It closes nothing. Items that nobody ever takes count as cut short, and so does one in
+        hand when the run raises.
         """
         if not hasattr(channel, "receive_nowait"):
             raise TypeError(f"drain() takes the receiving end of a memory channel, not {channel!r}")
-        return _Drain(self, channel)
+        return _Drain(self, channel, self._owner.watch_drain(channel))
 
     @enable_ki_protection
     def note_cut_short(self, why: str) -> None:
         """Say that the service had to drop work: this is logged, and the report is not clean."""
-        self._on_cut_short(text_of(why))
+        self._owner.note_cut_short(text_of(why))
 
     def _fire(self, cause: Shutdown, deadline: float) -> None:
         """Fire it, or if it has fired, only bring its deadline forward."""
@@ -104,29 +123,45 @@ class StopToken:
 class _Drain(Generic[T]):
     # Not an async generator, which a `break` would leave for the garbage collector.
 
-    def __init__(self, token: StopToken, channel: trio.MemoryReceiveChannel[T]) -> None:
+    def __init__(
+        self, token: StopToken, channel: trio.MemoryReceiveChannel[T], reader: Reader | None
+    ) -> None:
         self._token = token
         self._channel = channel
+        self._reader = reader
 
     def __aiter__(self) -> Self:
         return self
 
     @enable_ki_protection
     async def __anext__(self) -> T:
-        token = self._token
+        token, reader = self._token, self._reader
+        if reader is not None:
+            reader.asks()
         while True:
             # Yielding first lets a busy sender get ahead, which spares us the scope below.
             await checkpoint()
             cause = token._cause
-            if cause is not None and cause.trigger is Trigger.RESTART:
-                raise StopAsyncIteration
+            is_restart = cause is not None and cause.trigger is Trigger.RESTART
+            if is_restart and (reader is None or reader.has_heir()):
+                raise self._end(is_empty=False)
             try:
                 try:
-                    return self._channel.receive_nowait()
+                    return self._hand_over(self._channel.receive_nowait())
                 except trio.WouldBlock:
                     if cause is not None:
-                        raise StopAsyncIteration from None
+                        raise self._end(is_empty=True) from None
                 with token.scope():
-                    return await self._channel.receive()
+                    return self._hand_over(await self._channel.receive())
             except trio.EndOfChannel:
-                raise StopAsyncIteration from None
+                raise self._end(is_empty=True) from None
+
+    def _hand_over(self, item: T) -> T:
+        if self._reader is not None:
+            self._reader.took(self._token._cause is not None)
+        return item
+
+    def _end(self, *, is_empty: bool) -> StopAsyncIteration:
+        if self._reader is not None:
+            self._reader.ended(is_empty)
+        return StopAsyncIteration()

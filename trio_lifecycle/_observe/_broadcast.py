@@ -1,11 +1,14 @@
 """Forwarding to subscribers without ever blocking."""
 
 import weakref
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
 T = TypeVar("T")
+
+#: The channels that have been given out. What they hold is news, and not work to be done.
+SUBSCRIBED: "weakref.WeakSet[trio.MemoryReceiveChannel[Any]]" = weakref.WeakSet()
 
 
 class _Subscription(Generic[T]):
@@ -37,6 +40,7 @@ class Broadcast(Generic[T]):
 
     def subscribe(self) -> trio.MemoryReceiveChannel[T]:
         send, receive = trio.open_memory_channel[T](self.capacity)
+        SUBSCRIBED.add(receive)
         if self._closed:
             send.close()
             return receive

@@ -13,6 +13,7 @@ class Times(Protocol):
     ready_at: float | None
     stopping_at: float | None
     stopped_at: float | None
+    was_cancelled: bool
 
 
 class Entry:

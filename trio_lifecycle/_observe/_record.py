@@ -1,17 +1,18 @@
 """The one place where what happens to a lifecycle is written down."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import inf
-from types import MappingProxyType
 from typing import Protocol
 
 from .._base._cancelled import displaced_by
 from .._base._errors import EXITS, add_note, describe, is_a, leaves
 from .._base._log import log, logger
 from .._base._text import one_line
+from .._data._loss import Kind, Loss
 from .._data._states import ServiceState, State
-from .._data._statistics import Event, Failure, ServiceStatistics
+from .._data._statistics import Event, Failure
 from ._entry import Entry, Times
 from ._feed import Feed
 from ._tally import Tally
@@ -30,7 +31,7 @@ _LOGGED_IN_SHUTDOWN = 100
 class Outer(Protocol):
     """Where a subtree's record passes its losses on."""
 
-    def note_loss(self, name: str, why: str, *, abandoned: bool) -> None: ...
+    def note_loss(self, loss: Loss) -> None: ...
 
 
 class Record:
@@ -62,6 +63,7 @@ class Record:
         #: An error that is being handled around `trio.run`, and so is the context of all others.
         self.ambient_error: BaseException | None = None
         self._to_raise: list[tuple[str | None, BaseException]] = []
+        self._onlookers: list[Tally] = []
         self._outer: Outer | None = None
         self._host_path: str | None = None
         self._in_shutdown = {"cut_short": 0, "abandoned": 0}
@@ -81,9 +83,9 @@ class Record:
         """Return a name as the outermost lifecycle knows it."""
         return name if self._host_path is None else f"{self._host_path}/{name}"
 
-    def statistics(self) -> Mapping[str, ServiceStatistics]:
-        entries = list(self.entries.values())  # in one step, since this may be another thread
-        return MappingProxyType({entry.name: entry.statistics() for entry in entries})
+    def shorten(self, loss: Loss) -> Loss:
+        """Turn the whole path in a loss into the name that this lifecycle knows."""
+        return loss._replace(name=loss.name.removeprefix(self.path("")))
 
     def close(self) -> None:
         for event, count in self._in_shutdown.items():
@@ -213,33 +215,43 @@ class Record:
         """Tell whether the next loss of this kind gets a line, and so is worth a stack."""
         return self._in_shutdown[event] < _LOGGED_IN_SHUTDOWN
 
-    def cut_short(self, name: str, why: str, stacks: str = "", aside: Tally | None = None) -> None:
+    def cut_short(self, loss: Loss, stacks: str = "", aside: Tally | None = None) -> None:
         if self._count("cut_short"):
-            text = f"was cut short: {one_line(why)}" + (f"\n{stacks}" if stacks else "")
-            self.log_service(logging.WARNING, name, "cut_short", text)
-        self.note_loss(name, why, abandoned=False, aside=aside)
+            text = f"was cut short: {one_line(loss.why)}" + (f"\n{stacks}" if stacks else "")
+            self.log_service(logging.WARNING, loss.name, "cut_short", text)
+        self.note_loss(loss, aside)
 
     def abandoned(self, name: str, stacks: str) -> None:
         if self._count("abandoned"):
             text = f"was abandoned: it ignores cancellation, and is still at\n{stacks}"
             self.log_service(logging.WARNING, name, "abandoned", text)
-        self.note_loss(name, "", abandoned=True)
+        self.note_loss(Loss(name, "it ignores cancellation", Kind.ABANDONED))
 
-    def note_loss(
-        self, name: str, why: str, *, abandoned: bool, aside: Tally | None = None
-    ) -> None:
-        (aside or self.tally).add_loss(name, why, abandoned=abandoned)
-        if self._outer is not None and aside is None:
-            self._outer.note_loss(name, why, abandoned=abandoned)
+    def note_loss(self, loss: Loss, aside: Tally | None = None) -> None:
+        """Every loss comes through here, on its way to a report and to those around it."""
+        (aside or self.tally).add_loss(loss)
+        if aside is None:
+            for tally in self._onlookers:
+                tally.add_loss(loss)
+            if self._outer is not None:
+                self._outer.note_loss(loss)
+
+    @contextmanager
+    def watching_losses(self) -> Iterator[Tally]:
+        """Gather what is lost during the block."""
+        self._onlookers.append(tally := Tally(_KEPT))
+        try:
+            yield tally
+        finally:
+            self._onlookers.remove(tally)
 
     def take_in(self, aside: Tally, *, only: str | None = None) -> None:
         """Put in the report what a change had kept aside, or `only` what concerns one service."""
         for error in aside.errors:
             self.tally.add_error(error)
-        for losses in aside.cut_short, aside.abandoned:
-            for name, why in losses.items():
-                if only is None or name == only or name.startswith(f"{only}/"):
-                    self.note_loss(name, why, abandoned=losses is aside.abandoned)
+        for loss in aside.losses:
+            if only is None or loss.name == only or loss.name.startswith(f"{only}/"):
+                self.note_loss(loss)
 
     def _count(self, event: str) -> bool:
         will_log = self._in_shutdown[event] < _LOGGED_IN_SHUTDOWN

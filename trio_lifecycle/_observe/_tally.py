@@ -1,11 +1,16 @@
 """The errors and losses that go into a report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from math import inf
+from types import MappingProxyType
 
-from .._data._report import Report
-from .._data._states import Ending, Shutdown
-from .._data._statistics import ServiceStatistics
+from .._data._loss import Kind, Loss
+from .._data._report import Interrupted, Report
+from .._data._states import Ending, Shutdown, Trigger
+from ._entry import Entry
+
+# How many reasons are kept for one name.
+_REASONS = 3
 
 
 class Tally:
@@ -14,10 +19,11 @@ class Tally:
     def __init__(self, room: float = inf) -> None:
         self.room = room
         self.errors: list[BaseException] = []
-        #: Each name, with the first reason.
-        self.cut_short: dict[str, str] = {}
-        self.abandoned: dict[str, str] = {}
+        self.cut_short: dict[str, list[Loss]] = {}
+        self.abandoned: dict[str, list[Loss]] = {}
         self.omitted = 0
+        #: Whether a caller is going to get a report of this one.
+        self.is_reported = False
         self.on_error: Callable[[], None] | None = None
 
     def add_error(self, error: BaseException) -> None:
@@ -28,18 +34,26 @@ class Tally:
         if self.on_error is not None:
             self.on_error()
 
-    def add_loss(self, name: str, why: str, *, abandoned: bool) -> None:
-        losses = self.abandoned if abandoned else self.cut_short
-        if len(losses) < self.room:
-            losses.setdefault(name, why)
-        elif name not in losses:
+    def add_loss(self, loss: Loss) -> None:
+        names = self.abandoned if loss.kind is Kind.ABANDONED else self.cut_short
+        if loss.name not in names and len(names) >= self.room:
             self.omitted += 1
+            return
+        known = names.setdefault(loss.name, [])
+        if loss not in known:
+            known[_REASONS - 1 :] = [loss]  # once there are enough, the latest replaces the last
+
+    @property
+    def losses(self) -> list[Loss]:
+        return [
+            loss for each in (*self.cut_short.values(), *self.abandoned.values()) for loss in each
+        ]
 
     def report(
         self,
         cause: Shutdown,
         ending: Ending,
-        services: Mapping[str, ServiceStatistics],
+        entries: Collection[Entry],
         started_at: float,
         triggered_at: float,
         now: float,
@@ -51,9 +65,18 @@ class Tally:
             cut_short=tuple(self.cut_short),
             abandoned=tuple(self.abandoned),
             duration=now - triggered_at,
-            services=services,
+            services=MappingProxyType({entry.name: entry.statistics() for entry in entries}),
             omitted=self.omitted,
-            _why_cut_short=dict(self.cut_short),
+            _losses=tuple(self.losses),
+            _cancelled=frozenset(each.name for each in entries if each.times.was_cancelled),
             _started_at=started_at,
             _triggered_at=triggered_at,
         )
+
+
+def interruption(loss: Loss, now: float) -> Interrupted:
+    """Return the error with which a resource is left when one of its holders has this loss."""
+    tally = Tally()
+    tally.add_loss(loss)
+    cause = Shutdown(Trigger.STOP, f"{loss.name!r} was cut short")
+    return Interrupted(tally.report(cause, Ending.TERMINATED, (), now, now, now))

@@ -11,6 +11,7 @@ from .._base._text import one_line, text_of
 from .._base._wire import VERSION
 from .._core._controller import Controller
 from .._core._snapshots import snapshot
+from .._data._loss import Loss
 from .._data._states import ServiceState
 
 # A wedged check must not keep the status from the one who is looking for it.
@@ -39,14 +40,16 @@ class Commands:
         return {"ok": ready, "status": {**status, "lifecycle": lifecycle, "workers": []}}
 
     async def restart(self, name: str) -> Result:
-        await self.app.restart(name)
-        return {"ok": True, "text": f"{name!r} has restarted"}
+        with self.app._record.watching_losses() as lost:
+            await self.app.restart(name)
+        return _outcome(f"{name!r} has restarted", lost.losses)
 
     async def reload(self) -> Result:
         if not self.app._remote.has_reloadable:
             return {"ok": False, "text": "nothing to reload: no service has reloadable=True"}
-        await self.app.reload()
-        return {"ok": True, "text": "reloaded"}
+        with self.app._record.watching_losses() as lost:
+            await self.app.reload()
+        return _outcome("reloaded", lost.losses)
 
     def stopped(self) -> Result:
         """Return the outcome of a stop, which must be over."""
@@ -68,6 +71,12 @@ class Commands:
                 if other.is_leaving or not other.is_up:
                     run = "old run is stopping" if other.is_leaving else "new run is starting"
                     yield f"{runner.name!r}: its {run}"
+
+
+def _outcome(done: str, losses: list[Loss]) -> Result:
+    lost = [f", but {loss.name!r} was cut short: {loss.why}" for loss in losses[:_NAMED]]
+    more = f", and {len(losses) - _NAMED:,} more" if len(losses) > _NAMED else ""
+    return {"ok": not losses, "text": done + "".join(lost) + more}
 
 
 def explain(error: BaseException) -> str:

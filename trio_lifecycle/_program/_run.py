@@ -15,7 +15,9 @@ from .._base._errors import is_a, leaves
 from .._core._controller import Controller
 from .._core._remote import Remote
 from .._data._check import Check
+from .._data._report import Report
 from .._data._service import Service
+from .._data._states import Trigger
 from . import _culprits, _output, _role
 from ._exit_hook import after_exit_handlers, before_threads_are_joined
 from ._lifecycle import lifecycle
@@ -25,7 +27,7 @@ from ._watchdog import Watchdog
 
 def run(
     *services: Service[Any],
-    shutdown_timeout: float = 8.0,
+    shutdown_timeout: float | None = None,
     drain_delay: float | None = None,
     signals: bool | Iterable[int] = True,
     checks: Iterable[Check] = (),
@@ -34,8 +36,9 @@ def run(
     """Run these services as the whole program, then raise :exc:`SystemExit`.
 
     It takes the arguments of :func:`lifecycle`, with signals on. It logs to stderr unless
-    logging is set up already. The exit status is a :exc:`SystemExit`'s own code, else 0 if
-    the report is clean, else 1.
+    logging is set up already. The exit status is 0 only if the report is clean. Otherwise it is
+    128 plus the number of a signal that interrupted a ``main`` service, or else 1. The code of a
+    :exc:`SystemExit` comes first, unless it is 0.
 
     The process is gone within ``shutdown_timeout`` + 1 s of the trigger, even with abandoned
     work, a blocked loop or a stuck thread. Such a hard exit prints the stacks at fault, runs
@@ -56,7 +59,7 @@ def run(
     if (link := _role.take_link()) is not None:
         from ._worker import Worker  # only a worker needs this
 
-        main = partial(Worker(app, *link, shutdown_timeout).run, main)
+        main = partial(Worker(app, *link, app._supervisor.countdown.timeout).run, main)
     ownership = _Ownership(app._remote, handler)
     try:
         ownership.take()
@@ -80,12 +83,20 @@ async def _main(app: Controller) -> str | int | None:
         # Trio closes this socket before it unsets it. A signal in between can deadlock Python.
         signal.set_wakeup_fd(-1)
     _output.give_account(report)
-    found = list(leaves(raised)) if raised is not None else []
-    for leaf in found:
-        # One service's sys.exit(0) must not hide another's error.
-        if is_a(leaf, SystemExit) and ((code := cast(SystemExit, leaf).code) or len(found) == 1):
+    for leaf in () if raised is None else leaves(raised):
+        if is_a(leaf, SystemExit) and (code := cast(SystemExit, leaf).code) not in (None, 0):
             return code
-    return 0 if report.clean else 1
+    return _status(report)
+
+
+def _status(report: Report) -> int:
+    if report.clean:
+        return 0
+    is_interrupted = any(loss.is_main for loss in report._losses)
+    if is_interrupted and report.cause.trigger is Trigger.SIGNAL:
+        # The reason is the signal's name, unless it came as a KeyboardInterrupt.
+        return 128 + signal.Signals.__members__.get(report.cause.reason, signal.SIGINT)
+    return 1
 
 
 class _Ownership:

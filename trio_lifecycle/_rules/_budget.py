@@ -7,6 +7,8 @@ A turn may run until its own slot ends, and so never eats the slots of those bel
 from math import inf
 
 RESERVE = 1 / 5
+#: With a second for the hard exit, this fits the 10 s that Docker allows by default.
+DEFAULT_TIMEOUT = 8.0
 
 
 class Budget:

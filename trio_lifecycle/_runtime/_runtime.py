@@ -4,6 +4,7 @@ import contextvars
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import trio
 from trio.lowlevel import Task
@@ -11,6 +12,7 @@ from trio.lowlevel import Task
 from .._base._stacks import ancestry
 from .._observe._record import Record
 from ._alarms import Alarms
+from ._backlog import Backlog, Backlogs
 from ._memory import Memory
 
 
@@ -80,6 +82,10 @@ class Runtime:
         self.shared: dict[Any, Any] = {}
         #: What its services remember. A subtree has that of its host.
         self.memory = Memory()
+        #: The channels that its services drain, and those of its subtrees.
+        self.backlogs: WeakSet[Backlog] = WeakSet()
+        #: Those of the outermost lifecycle keep all the channels of the tree.
+        self.all_backlogs = Backlogs(record.cut_short)
         #: The service inside which this lifecycle runs.
         self.host: Owner | None = None
         #: Set once no task is left, abandoned work and that of subtrees included.

@@ -8,6 +8,17 @@ from .. import Shutdown, StopToken, Trigger
 from .._base import _arguments
 
 
+class _Notebook:
+    def __init__(self, notes: list[str]) -> None:
+        self._notes = notes
+
+    def note_cut_short(self, why: str) -> None:
+        self._notes.append(why)
+
+    def watch_drain(self, channel: object) -> None:
+        """A test has the channel, and can see for itself what is left."""
+
+
 class ManualToken(StopToken):
     """A :class:`~trio_lifecycle.StopToken` that a test fires by hand."""
 
@@ -16,7 +27,7 @@ class ManualToken(StopToken):
 
     def __init__(self) -> None:
         self.cut_short = []
-        super().__init__(self.cut_short.append)
+        super().__init__(_Notebook(self.cut_short))
 
     def fire(
         self, trigger: Trigger = Trigger.STOP, reason: str = "", *, within: float = inf

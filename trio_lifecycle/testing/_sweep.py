@@ -8,10 +8,11 @@ from typing import Literal
 import trio
 from trio.lowlevel import Task, disable_ki_protection
 
-from .. import Controller, Report, State, Unavailable
+from .. import Controller, Ending, Report, State, Unavailable
 from .._base import _arguments
 from .._base._errors import describe, is_a, leaves
 from .._base._stacks import position, stacks
+from .._data._loss import Kind
 from ._trial import run_trial
 
 Interruption = Literal["stop", "cancel"]
@@ -39,7 +40,8 @@ def sweep(
     Args:
         make: Builds a fresh controller. It is called inside Trio, once for each run.
         run_for: How many mock seconds from the start to cover.
-        check: Gets each run's report, and fails by raising. Default: the report is clean.
+        check: Gets each run's report, and fails by raising. Default: the report is clean, but
+            for ``main`` services that the interruption itself left unfinished.
         change: ``await change(app)`` is begun at each step, in place of the interruption. The
             app is stopped once that has returned and ``run_for`` is over.
         allow: Types of error that the lifecycle or ``change`` may raise. The default ``check``
@@ -104,8 +106,8 @@ def _is_allowed(error: BaseException, allowed: Kinds) -> bool:
 
 def _is_clean(allowed: Kinds, report: Report) -> None:
     # An error that ended it was raised too, and so has been held against `allow` already.
-    excused = allowed and not report.cut_short
-    if not (report.clean or excused):
+    has_failed = report.ending is Ending.FAILED and not allowed
+    if has_failed or any(loss.kind is not Kind.INTERRUPTED for loss in report._losses):
         raise AssertionError(f"the report is not clean:\n{report}")
 
 

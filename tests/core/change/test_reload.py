@@ -116,10 +116,10 @@ async def test_a_holder_that_fails_goes_by_its_policy_and_is_tried_again():
     seen = []
     async with tl.lifecycle(settings, holder) as app:
         for _ in range(2):
-            await app.reload()
+            error = await outcome(app.reload)
             await trio.sleep(1)
-            seen.append(states(app)["holder"])
-    assert seen == ["failed", "running"]
+            seen.append((type(error), states(app)["holder"]))
+    assert seen == [(RuntimeError, "failed"), (type(None), "running")]
 
 
 @explored(5)
@@ -127,7 +127,8 @@ async def test_the_wait_for_holders_ends_at_the_timeout():
     settings = reader(1, 2)
     holder = numbered("holder", slow={2}, needs={"n": settings}, critical=False)
     async with tl.lifecycle(settings, holder) as app:
-        await app.reload(timeout=5)
+        with pytest.raises(TimeoutError, match=r"the switch was made, but .* 'holder' was waiting"):
+            await app.reload(timeout=5)
         seen = now(), app.value(settings)
     assert seen == (5, 2)
 
@@ -425,7 +426,8 @@ async def test_it_does_not_wait_for_what_a_failed_critical_holder_keeps_down():
     a = numbered("a", bad={2}, needs={"n": settings}, restart=steady(5))
     b = numbered("b", needs={"n": settings})
     async with tl.lifecycle(settings, a, b) as app:
-        await app.reload()
+        with pytest.raises(RuntimeError, match="the switch was made, but 'a' did not come back"):
+            await app.reload()
         returned = now()
         await trio.sleep(10)
     assert returned == 0 and b.given[-1] == {"n": 2}

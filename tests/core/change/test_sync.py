@@ -116,11 +116,11 @@ async def test_errors_come_in_one_group_once_all_is_done():
 
 
 @explored(5)
-async def test_its_losses_are_logged(caplog):
+async def test_its_losses_are_logged_and_reported(caplog):
     async with tl.lifecycle(g := tl.group()) as app:
         await app.value(g).sync({"a": {"stop_time": 50}}, Maker())
         await app.value(g).sync({}, Maker())
-    assert logged(caplog, "cut_short") and app.report.clean
+    assert logged(caplog, "cut_short") and app.report.cut_short == ("group/a",)
 
 
 @pytest.mark.parametrize("reloadable", [False, True])

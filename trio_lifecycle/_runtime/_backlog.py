@@ -1,0 +1,154 @@
+"""Remembering the channels that were given to `drain`, so that what is left in them is counted."""
+
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import trio
+
+from .._data._loss import Loss
+
+Channel = trio.MemoryReceiveChannel[Any]
+
+# This many channels are remembered before those that are done with are looked for.
+_TIDY_FROM = 64
+# This many are remembered of those whose fate nothing but the end can show.
+_MAX_IN_DOUBT = 1000
+
+
+class Backlog:
+    """The items that wait in one channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = ref(channel)
+        # A closed clone can still count the items, but keeps the channel neither open nor alive.
+        self._gauge = channel.clone()
+        self._gauge.close()
+        #: The whole path of the service that drained it last.
+        self.path = ""
+        #: How many runs are draining it.
+        self.readers = 0
+        #: When it last got shorter than it had been since `restart_progress`.
+        self.progress_at = -inf
+        self._shortest = inf
+        self._last_length = inf
+        self._is_fed_late = False
+        self._lost_if_closed = 0
+        self._counted = 0
+
+    @property
+    def size(self) -> int:
+        return self._gauge.statistics().current_buffer_used
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it has clones, through which somebody else may empty it."""
+        return self._gauge.statistics().open_receive_channels > 1
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether the end that was drained is gone, or every end has been closed."""
+        return self._channel() is None or not self._gauge.statistics().open_receive_channels
+
+    def is_one_of(self, ends: Iterable[Channel | trio.MemorySendChannel[Any]]) -> bool:
+        # Trio does not say which ends belong together, but those that do have equal statistics.
+        statistics = self._gauge.statistics()
+        return any(end.statistics() == statistics for end in ends)
+
+    def resume(self, path: str) -> None:
+        self.path, self._is_fed_late, self._last_length, self._counted = path, False, inf, 0
+        self.look()
+
+    def restart_progress(self) -> None:
+        self._shortest = inf
+
+    def look(self) -> int:
+        """Note the number of items, which Trio throws away when the last receiver is closed.
+
+        Return it, with those that senders are waiting to add.
+        """
+        now = self._gauge.statistics()
+        if now.open_receive_channels:
+            self._lost_if_closed = now.current_buffer_used if now.open_receive_channels == 1 else 0
+        return now.current_buffer_used + now.tasks_waiting_send
+
+    def took(self, is_stopping: bool) -> None:
+        length = self.look()
+        if is_stopping:
+            if self._last_length == inf:  # those who send to it have had their turns by now
+                self.restart_progress()
+            self._is_fed_late |= length >= self._last_length
+            self._last_length = length
+        if length < self._shortest:
+            self._shortest, self.progress_at = length, trio.current_time()
+
+    def ended(self, is_empty: bool) -> None:
+        self.look()
+        self._is_fed_late |= is_empty  # whatever is found in it later has come too late
+
+    def loss(self) -> Loss | None:
+        """Return what is left in it, beyond what has been counted."""
+        now = self._gauge.statistics()
+        left = now.current_buffer_used if now.open_receive_channels else self._lost_if_closed
+        if left <= self._counted:
+            return None
+        why = f"{items(left - self._counted)} left in a channel that nobody drains any more"
+        if self._is_fed_late:
+            why += ". They were sent after its turn came: list it before the service that sends"
+        elif self.is_dropped:
+            why += ". To keep them through a restart, make the channel outside any service"
+        return Loss(self.path, why)
+
+    def count(self) -> Loss | None:
+        """Like `loss`, for a caller who puts it in a report."""
+        loss = self.loss()
+        self._counted = max(self.size, self._lost_if_closed)
+        return loss
+
+
+class Backlogs:
+    """Those of a whole tree of lifecycles. Only its end shows that nobody will drain them again."""
+
+    def __init__(self, on_loss: Callable[[Loss], None]) -> None:
+        self._on_loss = on_loss
+        self._by_channel: WeakKeyDictionary[Channel, Backlog] = WeakKeyDictionary()
+        self._all: list[Backlog] = []
+        self._tidy_at = _TIDY_FROM
+
+    def of(self, channel: Channel) -> Backlog:
+        backlog = self._by_channel.get(channel)
+        if backlog is None:
+            if len(self._all) >= self._tidy_at:
+                self._tidy()
+            backlog = self._by_channel[channel] = Backlog(channel)
+            self._all.append(backlog)
+        return backlog
+
+    def count_all(self) -> None:
+        self._count(self._all)
+
+    def _tidy(self) -> None:
+        """Count and forget the channels that the program has let go of."""
+        kept, in_doubt, over = [], [], []
+        for backlog in self._all:
+            if not backlog.is_dropped:
+                kept.append(backlog)
+            elif backlog.size:  # it may have been a clone of one that is still in use
+                in_doubt.append(backlog)
+            else:
+                over.append(backlog)
+        over += (each for each in in_doubt[:-_MAX_IN_DOUBT] if not each.is_shared)
+        self._count(over)
+        self._all = in_doubt[-_MAX_IN_DOUBT:] + kept
+        # Waiting until the list has doubled keeps many channels from costing their square.
+        self._tidy_at = 2 * len(self._all) + _TIDY_FROM
+
+    def _count(self, backlogs: Iterable[Backlog]) -> None:
+        for backlog in backlogs:
+            if (loss := backlog.count()) is not None:
+                self._on_loss(loss)
+
+
+def items(count: int) -> str:
+    return "1 item was" if count == 1 else f"{count:,} items were"
