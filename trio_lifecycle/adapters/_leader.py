@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any, Unpack
 
 import trio
@@ -23,9 +24,10 @@ def leader(
 ) -> Service[None]:
     """Make a service that runs ``services`` as a subtree, for as long as it holds ``lock``.
 
-    It is ready at once, and healthy while it stands by. At a stop, the lock is released only
-    after the services have ended. If the lock is lost they are cancelled at once, with a warning,
-    and it stands by again. While the lock cannot be reached, its health is ``DEGRADED``.
+    It gets ready without the lock, and is healthy while it stands by. At a stop, the lock is
+    released only after the services have ended. If the lock is lost they are cancelled at once,
+    with a warning, and it stands by again. While the lock cannot be reached, its health is
+    ``DEGRADED``. An error that waiting cannot cure, such as a wrong password, fails its start.
 
     Args:
         lock: Any service that is ready once it is held, and fails when it is lost, such as
@@ -56,6 +58,7 @@ def leader(
             partial(plan.subtree, values, inside.stop_time),
             lock,
         )
+        await campaign.check(options.get("start_timeout", inf))
         task_status.started()
         await campaign.run()
 

@@ -1,7 +1,9 @@
 """A contender in the test's own process."""
 
 import os
+import traceback
 
+import pytest
 import trio
 
 import trio_lifecycle as tl
@@ -49,6 +51,25 @@ class Candidate:
         """Wait until it has begun to lead this many times, and return that term's number."""
         await until(lambda: len(self.numbers) >= count)
         return self.numbers[count - 1]
+
+
+async def start_error(lock):
+    """Return the one error with which a leader's start fails."""
+    candidate, was_ready = Candidate(lock), False
+    with pytest.raises(ExceptionGroup) as caught:
+        async with tl.lifecycle(candidate.service):
+            was_ready = True
+    assert (was_ready, candidate.numbers) == (False, [])
+    (error,) = caught.value.exceptions
+    return error
+
+
+def every_text(error):
+    """Return all that could be printed of an error, even of the contexts that it hides."""
+    if error is None:
+        return ""
+    linked = [error.__cause__, error.__context__, *getattr(error, "exceptions", ())]
+    return "".join([repr(error), *traceback.format_exception(error), *map(every_text, linked)])
 
 
 async def lead_once(lock):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -33,6 +34,16 @@ def ask(server, *command):
     return subprocess.check_output(command, text=True, timeout=PATIENCE).strip()
 
 
+def microseconds():
+    return time.time_ns() // 1000
+
+
+def leave_released(server, *options):
+    """Store what an orderly release would, which spares a test the wait at a key's first use."""
+    run = re.search(r"run_id:(\w+)", ask(server, *options, "info", "server"))[1]
+    ask(server, *options, "mset", "sweep:fence", "41", "sweep:notes", f"{run} 41 - 0 0 0")
+
+
 class Contest:
     def __init__(self, folder):
         self.path = folder / "records"
@@ -41,11 +52,14 @@ class Contest:
         self.log.touch()
         self.processes = {}
 
-    def launch(self, *arguments, command=()):
+    def launch(self, *arguments, command=(), library=None):
+        env = {k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"}
+        if library is not None:
+            env["PYTHONPATH"] = str(library)
         with self.log.open("a") as log:
             process = subprocess.Popen(
                 [sys.executable, *command, CONTENDER, self.path, *map(str, arguments)],
-                env={k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -54,9 +68,9 @@ class Contest:
         self.processes[process.pid] = process
         return process.pid
 
-    def start(self, *arguments, count=3):
+    def start(self, *arguments, count=3, library=None):
         """Add contenders, and return the latest term once all of them are up."""
-        self.expect_health("ok", [self.launch(*arguments) for _ in range(count)])
+        self.expect_health("ok", [self.launch(*arguments, library=library) for _ in range(count)])
         return wait_until(self.terms)[-1]
 
     def records(self, *events):

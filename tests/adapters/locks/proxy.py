@@ -11,18 +11,25 @@ class Proxy:
 
     def __init__(self, port):
         self.mode = "open"
+        self.connections = 0
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
         self._peers = {}
+        self._dead = set()
         self._done = False
         self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def silence_those_connected(self):
+        """Lose their data from now on, as a firewall that has forgotten them would."""
+        self._dead = set(self._peers)
 
     def _run(self):
         while not self._done:
             for sock in select.select([self._listener, *self._peers], [], [], 0.02)[0]:
                 if sock is self._listener:
                     client, server = sock.accept()[0], socket.create_connection(self._target)
+                    self.connections += 1
                     self._peers |= {client: server, server: client}
                 elif sock in self._peers and not self._forward(sock):
                     self._hang_up(sock)
@@ -32,7 +39,7 @@ class Proxy:
     def _forward(self, sock):
         with suppress(OSError):
             data = sock.recv(65536)
-            if self.mode == "open":
+            if self.mode == "open" and sock not in self._dead:
                 self._peers[sock].sendall(data)
             return bool(data)
         return False

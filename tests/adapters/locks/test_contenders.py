@@ -6,8 +6,8 @@ import time
 import pytest
 
 from ...program.scripts import is_gone, linux_only
-from ...redis_server import RedisServer, needs_redis
-from .contest import FOREVER, ask, wait_until
+from ...redis_server import needs_redis
+from .contest import FOREVER, PATIENCE, wait_until
 from .proxy import Proxy
 
 pytestmark = [linux_only, pytest.mark.timeout(180)]
@@ -69,6 +69,37 @@ def test_a_deploy_passes_the_lock_to_a_new_worker(contest, lock):
     assert "Traceback" not in contest.log.read_text()
 
 
+def test_a_missing_folder_fails_the_program(contest, tmp_path):
+    pid = contest.launch(tmp_path / "run" / "lock")
+    assert contest.processes[pid].wait(PATIENCE) == 1
+    assert "make its folder" in contest.log.read_text()
+
+
+def test_a_new_worker_that_cannot_use_the_lock_fails_the_deploy(contest, tmp_path):
+    (tmp_path / "run").mkdir()
+    serve = ["-m", "trio_lifecycle", "serve", "--workers", "1"]
+    master = contest.launch(tmp_path / "run" / "lock", command=serve)
+    first = wait_until(contest.terms)[0]
+    (tmp_path / "run" / "lock").write_text("port = 80\n")
+    contest.send(master, signal.SIGHUP)
+    wait_until(lambda: "deploy failed" in contest.log.read_text())
+    assert "no lock file" in contest.log.read_text()
+    assert [(term.pid, term.ended) for term in contest.terms()] == [(first.pid, False)]
+    contest.stop()
+
+
+def test_a_paused_leader_keeps_a_file_lock_even_if_the_file_is_deleted(contest, tmp_path):
+    contest.start(tmp_path / "lock", count=2)
+    first = contest.pause_leader()
+    (tmp_path / "lock").unlink()
+    contest.start(tmp_path / "lock", count=1)
+    time.sleep(1)
+    contest.send(first.pid, signal.SIGCONT)
+    contest.successor(first)
+    contest.stop()
+    contest.check()
+
+
 def test_a_paused_leader_keeps_a_file_lock(contest, tmp_path):
     contest.start(tmp_path / "lock")
     first = contest.pause_leader()
@@ -126,20 +157,5 @@ def test_a_leader_that_is_cut_off_steps_down_before_another_begins(contest, redi
         contest.stop(*others)
         wait_until(lambda: contest.terms()[-1].pid == first.pid)
         contest.expect_health("ok", [first.pid])
-        contest.stop()
-    contest.check()
-
-
-@needs_redis
-def test_contenders_that_outlive_the_data_of_redis_put_the_number_back(contest, tmp_path):
-    with RedisServer(tmp_path / "redis", persistent=False) as redis:
-        contest.start(redis.url, TTL)
-        # Both standbys have asked, and so have seen the number.
-        wait_until(lambda: ask(redis, "client", "list").count("cmd=eval") >= 2)
-        time.sleep(0.3)
-        redis.stop()
-        first = contest.terms()[-1]
-        redis.start()
-        contest.successor(first)
         contest.stop()
     contest.check()

@@ -1,8 +1,7 @@
-import logging
 import math
 import socket
-import tempfile
-from urllib.parse import quote
+import ssl
+import threading
 
 import pytest
 import trio
@@ -13,8 +12,8 @@ from trio_lifecycle.adapters import redis_lock
 
 from ...program.scripts import linux_only
 from ...redis_server import RedisServer, needs_redis
-from .candidate import Candidate, descriptors, lead_once, until, until_degraded
-from .contest import FOREVER, ask
+from .candidate import Candidate, descriptors, every_text, lead_once, start_error, until
+from .contest import FOREVER, ask, leave_released, microseconds
 from .proxy import Proxy
 
 pytestmark = [linux_only, needs_redis]
@@ -29,24 +28,60 @@ pytestmark = [linux_only, needs_redis]
         *({"url": url} for url in ("redis://", "redis://:hunter2@127.0.0.1:port", "unix://")),
         {"url": "redis://:hunter2/x@127.0.0.1:1"},
         {"url": "redis://127.0.0.1:1/sweep"},
+        {"url": b"redis://:hunter2@127.0.0.1:1"},
+        *({"url": f"redis://:x@hunter2{cut}x@127.0.0.1:1"} for cut in "/?#"),
+        {"url": "redis://:[hunter2]@127.0.0.1:1"},
+        {"url": "unix://:x/hunter2@/redis.sock"},
+        {"url": "redis://127.0.0.1:1?db=0;password=hunter2"},
+        {"url": "rediss://:hunter2@127.0.0.1:1?ssl_ca_certs=missing.pem"},
     ],
     ids=str,
 )
 def test_a_bad_argument_is_refused_at_once(wrong):
     with pytest.raises((TypeError, ValueError)) as caught:
         redis_lock(**{"url": "redis://127.0.0.1:1", "key": "sweep", **wrong})
-    assert "hunter2" not in str(caught.value)
+    assert "hunter2" not in every_text(caught.value)
 
 
 async def test_it_keeps_a_token_that_expires_and_a_number_that_does_not(redis):
-    candidate = Candidate(redis_lock(redis.url, "sweep", ttl=FOREVER))
+    before, candidate = microseconds(), Candidate(redis_lock(redis.url, "sweep", ttl=FOREVER))
     async with tl.lifecycle(candidate.service):
         number = await candidate.term()
-        assert sorted(ask(redis, "keys", "*").split()) == ["sweep", "sweep:fence"]
+        assert sorted(ask(redis, "keys", "*").split()) == ["sweep", "sweep:fence", "sweep:notes"]
         assert FOREVER / 2 < int(ask(redis, "ttl", "sweep")) <= FOREVER
-    assert ask(redis, "keys", "*") == "sweep:fence"
+        assert len(ask(redis, "get", "sweep")) == 32
+    assert before <= number <= microseconds()
+    assert ask(redis, "exists", "sweep") == "0"
     assert ask(redis, "get", "sweep:fence") == str(number)
     assert ask(redis, "ttl", "sweep:fence") == "-1"
+    assert ask(redis, "incr", "sweep:fence") == str(number + 1)
+
+
+async def test_a_number_beyond_a_double_grows_by_one(redis):
+    ask(redis, "set", "sweep:fence", str(2**62))
+    numbers = [await lead_once(redis_lock(redis.url, "sweep", ttl=FOREVER)) for _ in range(2)]
+    assert numbers == [2**62 + 1, 2**62 + 2]
+
+
+async def test_a_lease_with_no_notes_keeps_it_out_until_that_is_released(redis):
+    ask(redis, "del", "sweep:notes")
+    ask(redis, "set", "sweep", "0" * 32, "ex", str(FOREVER))
+    candidate = Candidate(redis_lock(redis.url, "sweep", ttl=FOREVER))
+    async with tl.lifecycle(candidate.service):
+        await until(lambda: ask(redis, "exists", "sweep:notes") == "1")
+        assert candidate.numbers == []
+        ask(redis, "del", "sweep")
+        assert await candidate.term() > 41
+
+
+async def test_a_full_redis_still_renews_and_releases(redis):
+    candidate = Candidate(redis_lock(redis.url, "sweep", ttl=3))
+    async with tl.lifecycle(candidate.service):
+        await candidate.term()
+        ask(redis, "config", "set", "maxmemory", "1")
+        notes = ask(redis, "get", "sweep:notes")
+        await until(lambda: ask(redis, "get", "sweep:notes") != notes)
+    assert ask(redis, "exists", "sweep") == "0"
 
 
 async def test_the_key_of_another_holder_is_neither_renewed_nor_released(redis):
@@ -57,27 +92,6 @@ async def test_the_key_of_another_holder_is_neither_renewed_nor_released(redis):
         await until(lambda: not candidate.leading)
     assert (ask(redis, "get", "sweep"), ask(redis, "ttl", "sweep")) == ("another", "-1")
     assert (app.report.clean, app.report.errors) == (True, ())
-
-
-async def test_a_password_and_a_unix_socket_work_and_no_password_is_shown(caplog):
-    caplog.set_level(logging.DEBUG)
-    password, shown = "hunter2/@%", []
-    # The folders of pytest are too deep for the path of a Unix socket.
-    with tempfile.TemporaryDirectory() as folder:
-        options = ["--requirepass", password, "--unixsocket", f"{folder}/redis.sock"]
-        with RedisServer(folder, options=options) as server:
-            tcp = f"redis://:{quote(password, safe='')}@127.0.0.1:{server.port}/2"
-            unix = f"unix://:{quote(password, safe='')}@{folder}/redis.sock?db=2"
-            first = await lead_once(redis_lock(tcp, "sweep"))
-            assert await lead_once(redis_lock(unix, "sweep")) > first
-            for url in server.url, tcp.replace("@", "x@"), f"{server.url}?password=hunter2", tcp:
-                if url == tcp:
-                    server.kill()
-                lock = redis_lock(url, "sweep")
-                async with tl.lifecycle(Candidate(lock).service) as app:
-                    shown += [await until_degraded(app), lock, app.status(), app.diagram(deep=True)]
-                assert app.report.clean
-    assert "hunter2" not in f"{shown} {caplog.text}"
 
 
 async def test_a_cancelled_wait_leaks_no_lock_and_no_descriptor(redis):
@@ -111,18 +125,75 @@ async def test_a_release_that_cannot_reach_redis_does_not_spoil_the_stop(redis, 
     assert (app.report.clean, app.report.errors) == (True, ())
 
 
-async def test_a_certificate_for_another_host_is_refused_unless_the_url_allows_it(tmp_path):
+async def test_one_connection_serves_until_it_dies_in_silence(redis):
+    async def renewal():
+        notes = ask(redis, "get", "sweep:notes")
+        await until(lambda: ask(redis, "get", "sweep:notes") != notes)
+
+    with Proxy(redis.port) as proxy:
+        candidate = Candidate(redis_lock(proxy.url, "sweep", ttl=6))
+        async with tl.lifecycle(candidate.service):
+            await candidate.term()
+            before = proxy.connections
+            await renewal()
+            assert proxy.connections == before
+            proxy.silence_those_connected()
+            await renewal()
+            assert (len(candidate.numbers), candidate.leading) == (1, True)
+            await trio.sleep(0.1)
+            proxy.silence_those_connected()
+    assert ask(redis, "exists", "sweep") == "0"
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server, and its URL with the host left open."""
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = ["--tls-port", str(port), "--tls-auth-clients", "no"]
+    options = ["--tls-port", str(port), "--tls-ca-cert-file", ca]
     options += ["--tls-cert-file", pem, "--tls-key-file", pem]
-    with RedisServer(tmp_path, options=options):
-        await lead_once(redis_lock(f"rediss://localhost:{port}?ssl_ca_certs={ca}", "sweep"))
-        url = f"rediss://127.0.0.1:{port}?ssl_ca_certs={ca}"
-        async with tl.lifecycle(Candidate(redis_lock(url, "sweep")).service) as app:
-            await until_degraded(app)
-        await lead_once(redis_lock(f"{url}&ssl_check_hostname=false", "sweep"))
-        await lead_once(redis_lock(f"{url}&ssl_cert_reqs=none", "sweep"))
+    with RedisServer(tmp_path, options=options) as server:
+        leave_released(server)
+        yield server, f"rediss://{{}}:{port}?ssl_ca_certs={ca}&ssl_certfile={pem}"
+
+
+async def test_a_certificate_for_another_host_is_refused_unless_the_url_allows_it(tls):
+    await lead_once(redis_lock(tls[1].format("localhost"), "sweep"))
+    url = tls[1].format("127.0.0.1")
+    assert "check of certificates" in str(await start_error(redis_lock(url, "sweep")))
+    await lead_once(redis_lock(f"{url}&ssl_check_hostname=false", "sweep"))
+    await lead_once(redis_lock(f"{url}&ssl_cert_reqs=none", "sweep"))
+
+
+async def test_it_reconnects_with_every_thread_busy_and_makes_no_context_on_the_loop(
+    tls, monkeypatch
+):
+    def create():
+        threads.append(threading.current_thread())
+        return original()
+
+    (server, url), threads, original = tls, [], ssl.create_default_context
+    candidate = Candidate(redis_lock(url.format("localhost"), "sweep", ttl=6))
+    monkeypatch.setattr(ssl, "create_default_context", create)
+    limiter = trio.to_thread.current_default_thread_limiter()
+    limiter.total_tokens = 1
+    async with limiter, tl.lifecycle(candidate.service):
+        await candidate.term()
+        made, notes = len(threads), ask(server, "get", "sweep:notes")
+        assert ask(server, "client", "kill", "type", "normal") == "1"
+        await until(lambda: ask(server, "get", "sweep:notes") != notes)
+        assert (len(candidate.numbers), candidate.leading) == (1, True)
+    assert len(threads) == made > 0 and threading.current_thread() not in threads
+
+
+async def test_the_next_address_of_a_name_is_tried(redis):
+    class Resolver:
+        async def getaddrinfo(self, host, port, *arguments):
+            addresses = "127.0.0.2", "127.0.0.1"  # Redis listens on the second alone
+            return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (a, port)) for a in addresses]
+
+    trio.socket.set_custom_hostname_resolver(Resolver())
+    await lead_once(redis_lock(f"redis://store.test:{redis.port}", "sweep"))

@@ -1,0 +1,54 @@
+"""What passes between our own locks and the leader that runs them."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import NoReturn, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+import trio
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
+
+Check = Callable[[], Awaitable[None]]
+
+#: For the function of a lock: one that tries its store, and neither takes the lock nor waits.
+checks: WeakKeyDictionary[Callable[..., object], Check] = WeakKeyDictionary()
+
+
+class Listener(Protocol):
+    def note_reached(self) -> None: ...
+    def note_lost(self, error: Exception) -> None: ...
+
+
+listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+def note_reached() -> None:
+    """Tell the leader, if this lock has one, that the store answers and the lock is not free."""
+    if leader := listener.get():
+        leader.note_reached()
+
+
+async def step_down(error: Exception) -> NoReturn:
+    """Have the leader cancel its services, and wait until they have ended. With none, raise."""
+    if leader := listener.get():
+        leader.note_lost(error)
+        await trio.sleep_forever()
+    raise error
+
+
+def incurable(error: E) -> E:
+    """Mark an error as one that waiting cannot cure."""
+    vars(error)["_is_incurable"] = True
+    return error
+
+
+def is_incurable(error: BaseException) -> bool:
+    return "_is_incurable" in vars(error)
+
+
+async def in_own_thread(fn: Callable[[], T], *, abandon: bool = False) -> T:
+    """Call `fn` in a thread at once, even if the program keeps all of Trio's usual ones busy."""
+    limiter = trio.CapacityLimiter(1)
+    return await trio.to_thread.run_sync(fn, limiter=limiter, abandon_on_cancel=abandon)
