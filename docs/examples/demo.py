@@ -53,6 +53,8 @@ def wait_until(condition, what, seconds=30):
 class Orders:
     """orders.py as a child process on loopback."""
 
+    program = Path(__file__).with_name("orders.py")
+
     def __init__(self, folder, **settings):
         self.port, self.probe_port = free_ports(2)
         self.db = Path(folder, f"{self.port}.db")
@@ -71,7 +73,7 @@ class Orders:
             self.process.wait()
 
     def start(self):
-        command = [sys.executable, Path(__file__).with_name("orders.py")]
+        command = [sys.executable, self.program]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(command, env=self.env, stderr=log)
         wait_until(self.is_ready, "the service to be ready")

@@ -3,10 +3,11 @@
 POST /orders answers as soon as the order is queued; a worker writes the queue to SQLite.
 """
 
+import logging
 import os
 import sqlite3
 import uuid
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
@@ -26,7 +27,7 @@ in_thread = partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(1))
 @asynccontextmanager
 async def database():
     path = os.environ.get("ORDERS_DB", "orders.db")
-    connect = partial(sqlite3.connect, timeout=60, isolation_level=None, check_same_thread=False)
+    connect = partial(sqlite3.connect, timeout=60, check_same_thread=False)
     db = await in_thread(connect, path)
     try:
         yield db
@@ -42,15 +43,29 @@ async def ping(db):
     await in_thread(db.execute, "SELECT 1")
 
 
+def write(db, orders):
+    with db:
+        db.executemany("INSERT OR IGNORE INTO orders VALUES (?, ?)", orders)
+
+
 async def save(db):
-    await in_thread(db.executemany, "INSERT OR IGNORE INTO orders VALUES (?, ?)", unsaved)
-    unsaved.clear()
+    while unsaved:
+        try:
+            await in_thread(write, db, unsaved)
+        except sqlite3.OperationalError as error:  # such as a full disk, which may pass
+            logging.getLogger("orders").warning("cannot save %d orders: %s", len(unsaved), error)
+            await trio.sleep(0.5)
+        else:
+            unsaved.clear()
 
 
 async def worker(db, stop_token):
     await save(db)
     async for order in stop_token.drain(queue):
         unsaved.append(order)
+        with suppress(trio.WouldBlock):  # one commit for all that wait, so a backlog goes quickly
+            while True:
+                unsaved.append(queue.receive_nowait())
         await save(db)
 
 

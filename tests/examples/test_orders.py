@@ -2,9 +2,10 @@
 
 import re
 import shutil
+import socket
 import subprocess
 import sys
-import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -38,20 +39,85 @@ def test_a_stalled_worker_is_named_and_the_process_still_ends(tmp_path):
     assert "in save" in service.log.read_text().split("hard exit")[1]
 
 
-def test_a_crashed_worker_comes_back_and_empties_the_queue(tmp_path):
+def test_a_write_that_fails_for_a_while_loses_nothing_and_raises_no_alarm(tmp_path):
     with Orders(tmp_path) as service:
         service.start()
         with service.open_db() as db, load(service.port, 2) as (acknowledged, failures):
+            wait_until(lambda: acknowledged, "orders")
             db.execute("ALTER TABLE orders RENAME TO hidden")
-            wait_until(lambda: "'worker' is restarting" in service.log.read_text(), "the crash")
+            wait_until(lambda: "no such table: orders" in service.log.read_text(), "the error")
             db.execute("ALTER TABLE hidden RENAME TO orders")
-            time.sleep(0.2)
-        wait_until(service.is_ready, "the restart")
-        wait_until(lambda: service.stored() == set(acknowledged), "an empty queue")
-        assert service.terminate() == 0
+        assert service.terminate() == 0, service.log.read_text()
+    assert (service.stored(), failures) == (set(acknowledged), [])
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_worker_that_crashes_loses_nothing_or_says_so(tmp_path, is_mended):
+    with Orders(tmp_path) as service:
+        service.start()
+        with service.open_db() as db:
+            db.execute(
+                "CREATE TRIGGER bug AFTER INSERT ON orders BEGIN SELECT RAISE(ABORT, ''); END"
+            )
+            with load(service.port, 2) as (acknowledged, _):
+                wait_until(lambda: "'worker' is restarting" in service.log.read_text(), "the crash")
+                if is_mended:
+                    db.execute("DROP TRIGGER bug")
+        status = service.terminate()
     assert acknowledged
-    assert not failures
-    assert "no such table: orders" in service.log.read_text()
+    if is_mended:
+        assert service.stored() == set(acknowledged)
+    else:
+        assert (service.stored(), status) == (set(), 1)
+        assert "'worker' was cut short" in service.log.read_text()
+
+
+@contextmanager
+def half_an_order(service):
+    with socket.create_connection(("127.0.0.1", service.port), 20) as client:
+        client.sendall(
+            b"POST /orders HTTP/1.1\r\nhost: t\r\nexpect: 100-continue\r\n"
+            b"content-length: 100\r\n\r\n"
+        )
+        assert client.recv(1000).startswith(b"HTTP/1.1 100")
+        client.sendall(b"{ ")
+        yield client
+
+
+def test_services_in_the_wrong_order_say_what_that_has_lost(tmp_path):
+    server, worker = "        asgi_server(api, config),\n", "        tl.Service(worker,"
+    program = Orders.program.read_text().replace(server, "").replace(worker, server + worker)
+    with Orders(tmp_path) as service:
+        service.program = tmp_path / "wrong.py"
+        service.program.write_text(program)
+        service.start()
+        with half_an_order(service) as client:
+            service.process.terminate()
+            wait_until(lambda: "'worker' is stopped" in service.log.read_text(), "the worker")
+            client.sendall(b"}".rjust(98))
+            answer = client.recv(1000)
+        status = service.process.wait(30)
+    assert (answer[:12], service.stored(), status) == (b"HTTP/1.1 202", set(), 1)
+    assert re.search("'worker' was cut short: .*1 item.*list", service.log.read_text())
+
+
+def test_a_client_that_stalls_costs_no_other_its_order(tmp_path):
+    with Orders(tmp_path) as service:
+        service.start()
+        with service.open_db() as db, half_an_order(service):
+            db.execute("BEGIN EXCLUSIVE")  # so that the worker has a backlog at its turn
+            with load(service.port, 2) as (acknowledged, _):
+                wait_until(lambda: len(acknowledged) > 5, "orders")
+                service.process.terminate()
+                wait_until(
+                    lambda: "'asgi_server' is stopped" in service.log.read_text(), "its turn"
+                )
+            db.execute("COMMIT")
+            status = service.process.wait(30)
+    log = service.log.read_text()
+    assert (service.stored(), status) == (set(acknowledged), 1), log
+    assert re.findall("'(\\w+)' was cut short", log) == ["asgi_server"]
+    assert "clients that had stopped sending: 1" in log
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")

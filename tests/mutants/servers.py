@@ -54,5 +54,8 @@ MUTANTS = [
            "*_, outermost =", "outermost, *_ =", "adapters/test_traffic subtree"),
     Mutant("workers tell their master of polls", "_program/_worker",
            'await self._send(type="poll")', "pass", "command/test_drain_delay every_worker"),
+    Mutant("a server has nothing to finish", "adapters/_listen/_server",
+           "has_work_to_finish = False", "has_work_to_finish = True",
+           "adapters/servers/test_main exits_0"),
 ]
 # fmt: on

@@ -12,7 +12,7 @@ from .._data._service import Options
 from .._program import _role
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
-from ._listen import Server, note_probe
+from ._listen import note_probe, server_service
 
 
 def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
@@ -86,7 +86,6 @@ def probe_server(
     config.bind = [f"{host}:{port}"]
     config.errorlog = None  # a second server must not reset the handlers of Hypercorn's logger
     named(options, "probe_server")
-    Server.prepare()
 
     async def run(
         *, task_status: trio.TaskStatus[list[str]], stop_token: StopToken, **needs: object
@@ -94,4 +93,4 @@ def probe_server(
         app = probe_app(current_controller(), details=details)
         await serve(app, config, stop_token, task_status, for_probes=True)
 
-    return Service(run, **options)
+    return server_service(run, options)

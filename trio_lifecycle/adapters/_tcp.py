@@ -10,7 +10,7 @@ from .. import Service, StopToken
 from .._base import _arguments
 from .._data._service import Options
 from ._common import check_port, named
-from ._listen import STALLED, Claim, Server, Wait, _kernel, resolve_all
+from ._listen import STALLED, Claim, Server, Wait, _kernel, resolve_all, server_service
 
 
 def tcp_server(
@@ -29,7 +29,6 @@ def tcp_server(
     _arguments.function("handler", handler)
     check_port(port)
     named(options, "tcp_server")
-    Server.prepare()
 
     async def run(
         *,
@@ -53,7 +52,7 @@ def tcp_server(
                 counts = (f"{kind}: {count}" for kind, count in server.losses.items())
                 stop_token.note_cut_short("; ".join(counts))
 
-    service = Service(run, **options)
+    service = server_service(run, options)
     needed = options.get("needs", {})
     keywords = _arguments.check_call(handler, "handler", ["stop_token"], needed, leading=1)
     return service

@@ -19,7 +19,7 @@ from ..._base import _arguments
 from ..._base._call_back import call_back
 from ..._data._service import Options
 from .._common import AsgiApp, named
-from .._listen import Server
+from .._listen import Server, server_service
 
 if TYPE_CHECKING:
     from hypercorn.config import Config
@@ -50,7 +50,6 @@ def asgi_server(
         )
     config = copy.copy(config)
     named(options, "asgi_server")
-    Server.prepare()
 
     async def run(
         *, task_status: trio.TaskStatus[list[str]], stop_token: StopToken, **needs: object
@@ -59,7 +58,7 @@ def asgi_server(
         is_main = options.get("main", False)
         await serve(_checked(made), config, stop_token, task_status, is_main=is_main)
 
-    service = Service(run, **options)
+    service = server_service(run, options)
     if "needs" in options:
         if _arguments.parameters(app).positional[:3] == ("scope", "receive", "send"):
             raise TypeError(

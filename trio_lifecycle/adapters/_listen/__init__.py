@@ -7,7 +7,7 @@ finds those whose clients make no progress.
 
 from ._address import Address, parse_bind, resolve_all
 from ._listeners import Claim
-from ._server import Connection, Server
+from ._server import Connection, Server, server_service
 from ._sources import Lease
 from ._stalls import STALLED, UNSENT, Wait
 from ._traffic import note_probe
@@ -24,4 +24,5 @@ __all__ = [
     "note_probe",
     "parse_bind",
     "resolve_all",
+    "server_service",
 ]

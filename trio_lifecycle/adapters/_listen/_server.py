@@ -4,16 +4,17 @@ import errno
 import heapq
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from math import inf
 from typing import Any, Protocol
 
 import trio
 from trio.lowlevel import RunVar
 
-from ... import StopToken, current_controller
+from ... import Service, StopToken, current_controller
 from ..._base import _forks
 from ..._core._inside import Inside
+from ..._data._service import Options
 from ._activation import activated
 from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts
@@ -306,6 +307,14 @@ class Server:
                 # With no client left to wait for, the reserve would keep us shut for good.
                 self._crowded = False
                 self._all_gone.unpark_all()
+
+
+def server_service(run: Callable[..., Awaitable[None]], options: Options) -> Service[Any]:
+    """Describe a server. It serves until it is stopped, so even as a `main` it is no batch."""
+    Server.prepare()
+    service: Service[Any] = Service(run, **options)
+    service._spec.has_work_to_finish = False
+    return service
 
 
 def _streams(listener: Listener) -> list[Lease]:
