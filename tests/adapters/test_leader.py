@@ -315,7 +315,95 @@ async def test_a_stop_reports_the_job_that_it_cuts_short():
     migrate = tl.job(lambda stop_token: trio.sleep(50), name="migrate")
     async with tl.lifecycle(leader(store.lock(), migrate)) as app:
         await trio.sleep(1)
-    assert app.report.cut_short == ("leader",) and not store.mutex.locked()
+    assert app.report.cut_short == ("leader/migrate",) and not store.mutex.locked()
+
+
+@explored()
+async def test_a_job_that_has_begun_finishes_before_the_release():
+    store = Store()
+    migrate = tl.job(lambda: trio.sleep(20), name="migrate")
+    async with tl.lifecycle(leader(store.lock(), migrate), shutdown_timeout=60) as app:
+        await trio.sleep(1)
+    assert app.report.clean and store.log == [("released", 20)]
+
+
+@pytest.mark.parametrize("option", [{"graceful": False}, {"main": True}], ids=str)
+async def test_a_job_that_may_not_finish_is_cancelled_and_counted(autojump_clock, option):
+    store = Store()
+    migrate = tl.job(lambda: trio.sleep(3), name="migrate", **option)
+    async with tl.lifecycle(leader(store.lock(), migrate)) as app:
+        await trio.sleep(1)
+    assert app.report.cut_short == ("leader/migrate",) and store.log == [("released", 1)]
+
+
+@explored()
+async def test_the_release_gets_time_after_services_that_used_all_of_theirs():
+    released = []
+
+    @asynccontextmanager
+    async def lock():
+        try:
+            yield
+        finally:
+            await trio.sleep(0.5)
+            released.append(now())
+
+    async with tl.lifecycle(leader(tl.resource(lock), fake("work", stop_time=60))) as app:
+        await trio.sleep(1)
+    assert released == [now()] and now() < 9
+    assert (app.report.cut_short, app.report.abandoned) == (("leader/work",), ())
+
+
+async def test_a_backlog_under_a_leader_is_finished_when_nobody_waits(autojump_clock):
+    store, saved = Store(), []
+    send, receive = trio.open_memory_channel(100)
+
+    async def save(stop_token):
+        async for item in stop_token.drain(receive):
+            await trio.sleep(1)
+            saved.append(item)
+
+    async def produce():
+        await trio.sleep(1)
+        for item in range(30):
+            await send.send(item)
+
+    service = leader(store.lock(), tl.Service(save))
+    async with tl.lifecycle(service, tl.Service(produce, main=True)) as app:
+        await app.wait()
+    assert app.report.clean and saved == list(range(30)) and store.log == [("released", 31)]
+
+
+@pytest.mark.parametrize("make", [tl.job, tl.Service])
+@pytest.mark.parametrize("is_inside", [True, False])
+async def test_a_lost_lock_rolls_back_the_transaction_of_its_work(autojump_clock, make, is_inside):
+    store, log = Store(), []
+
+    @asynccontextmanager
+    async def transaction():
+        try:
+            yield
+        except BaseException:
+            log.append("rolled back")
+            raise
+        log.append("committed")
+
+    async def move(db):
+        try:
+            await trio.sleep(3)
+        except trio.Cancelled:
+            log.append(("cancelled", now()))
+            raise
+
+    db = tl.resource(transaction)
+    work = make(move, needs={"db": db})
+    services = [leader(store.lock(), db, work)] if is_inside else [db, leader(store.lock(), work)]
+    async with tl.lifecycle(*services):
+        await trio.sleep(1)
+        store.is_down = True
+        store.lost.set()
+        await trio.sleep(10)
+    assert log == [("cancelled", 1), "rolled back"]
 
 
 def test_mistakes_show_at_once():

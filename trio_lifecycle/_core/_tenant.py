@@ -28,17 +28,6 @@ class Tenant:
         """Stop it in order, for its host's reason."""
         self._supervisor.stopper.trigger(cause)
 
-    def unfinished_jobs(self) -> list[str]:
-        """Name the jobs that had begun when a stop interrupted its start."""
-        return [
-            runner.name
-            for runner in self._supervisor.services
-            if runner.spec.kind == "job"
-            and runner.run.started_at is not None
-            and runner.run.ready_at is None
-            and not self._supervisor.was_running
-        ]
-
     def evict(self, why: str) -> None:
         """Cancel it all now. What that cuts short is logged, but is not in the host's report."""
         self._supervisor.is_evicted = True

@@ -148,12 +148,7 @@ class Campaign:
                 await subtree.wait_unwound()
             nursery.cancel_scope.cancel()
         result.unwrap()
-        if tenant.is_evicted:
-            return False
-        # An interrupted start is no loss elsewhere, since it shows. Here the program was ready.
-        for name in tenant.unfinished_jobs():
-            self._turn.note_cut_short(f"it was stopped before its job {name!r} had finished")
-        return True
+        return not tenant.is_evicted
 
     def note_lost(self, error: Exception) -> None:
         self._note_failure(error, was_taken=True)

@@ -55,7 +55,7 @@ def leader(
             stop_token,
             current_controller().token,
             partial(plan.holder, values, inside.stop_time),
-            partial(plan.subtree, values, inside.stop_time),
+            partial(plan.subtree, values),
             lock,
         )
         await campaign.check(options.get("start_timeout", inf))
@@ -63,7 +63,7 @@ def leader(
         await campaign.run()
 
     # A mistake among the services shows now, and not on the day that this process first leads.
-    plan.subtree(dict.fromkeys(plan.needs), 1, Service(trio.sleep_forever))
+    plan.subtree(dict.fromkeys(plan.needs), Service(trio.sleep_forever))
     return Service(lead, **options)
 
 
@@ -116,13 +116,14 @@ class _Plan:
         lock = _service(spec.but(restart=restart, critical=True, main=False))
         return lifecycle(self._lock, shutdown_timeout=timeout, overrides={self._lock: lock})
 
-    def subtree(
-        self, values: Mapping[str, object], timeout: float, gate: Service[Any]
-    ) -> Controller:
-        """Make a lifecycle of the services. All wait for `gate`, which takes the lock's place."""
+    def subtree(self, values: Mapping[str, object], gate: Service[Any]) -> Controller:
+        """Make a lifecycle of the services. All wait for `gate`, which takes the lock's place.
+
+        The gate stops last and at once, so its share of the budget is left for the release.
+        """
         overrides: dict[Service[Any], Service[Any]] = {self._lock: gate}
         for service in self._services:
             spec = self._bound(service._spec, values)
             after = None if spec.after is None else (self._lock, *spec.after)
             overrides[service] = _service(spec.but(after=after))
-        return lifecycle(self._lock, *self._services, shutdown_timeout=timeout, overrides=overrides)
+        return lifecycle(self._lock, *self._services, overrides=overrides)
