@@ -198,7 +198,7 @@ class _Reload:
         for place, change in restarts.items():
             while change is not None and not change.is_done:
                 yield change
-            # A restart that is refused, or a member that was down anyway, is not the reload's doing.
+            # A refused restart, or a member that was down anyway, is not the reload's doing.
             error = place.runner.run.error
             if (
                 change is not None
