@@ -1,6 +1,6 @@
 """The places in which a service can run. Each rule about losses must hold in all of them."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
@@ -37,7 +37,7 @@ everywhere = pytest.mark.parametrize("place", [listed, in_subtree, in_group, in_
 
 
 class Queue:
-    """A channel with a worker, which takes `pace` seconds over an item and raises for `bad` ones."""
+    """A channel, and a worker that takes `pace` seconds an item and raises for `bad` ones."""
 
     def __init__(self, backlog=0, pace=0.1, bad=(), size=1000):
         self.send, self.receive = trio.open_memory_channel(size)
@@ -83,9 +83,7 @@ async def ends(app, after=None):
 
         if after is not None:
             nursery.start_soon(stop)
-        try:
+        with suppress(ExceptionGroup, KeyboardInterrupt, SystemExit):
             await app.run()
-        except (ExceptionGroup, KeyboardInterrupt, SystemExit):
-            pass
         nursery.cancel_scope.cancel()
     return app.report

@@ -81,6 +81,20 @@ async def test_a_command_that_loses_work_says_so(command):
     assert not result["ok"] and "but 'slow' was cut short" in result["text"]
 
 
+@explored(2)
+async def test_a_second_lifecycle_in_one_run_remembers_nothing_of_the_first():
+    calls = []
+    hourly = tl.periodic(lambda: calls.append(trio.current_time()), every=3600)
+
+    async def twice():
+        for _ in range(2):
+            async with tl.lifecycle(hourly):
+                await trio.sleep(1)
+
+    await ends(tl.lifecycle(tl.job(twice, main=True)))
+    assert calls == [0, 1]
+
+
 def test_sweep_accepts_a_batch_that_it_has_interrupted():
     sweep(lambda: tl.lifecycle(fake("batch", main=True), tl.job(trio.sleep_forever, main=True)))
 

@@ -148,6 +148,7 @@ class Judge:
             self.check_turn(index, script, runs)
             self.check_losses(script, runs)
             self.check_errors(script, runs)
+            self.check_leaving(index, script, runs)
             self.check_recovery(script, runs)
         if world.host:
             self.check_subtree(*world.host)
@@ -343,6 +344,24 @@ class Judge:
             late = max(work.ended.time for work in works)
             timed_out = runs[-1].asked or (works[-1].began if runs[-1].token else self.trigger)
             assert late >= min(self.four_fifths, timed_out.time + script.stop_timeout)
+
+    def check_leaving(self, index, script, runs):
+        """A resource is left with an error if a holder of it came to harm, and only then."""
+        holders = [self.scripts[i] for i in self.wave(index) - {index}]
+        final = [f.error for each in holders for f in self.failures(each) if not f.will_restart]
+        lost = {name.split("/")[0] for name in self.report.cut_short}
+        has_subtree = any(each.kind == "subtree" for each in holders)
+        for run in runs:
+            if isinstance(run.given, tl.Interrupted):
+                assert has_subtree or any(each.name in lost for each in holders)
+            elif run.given is not None and run.ended <= self.world.stopped:
+                assert has_subtree or any(run.given is error for error in final)
+            if run.left and run.given is None:
+                for work in (work for each in holders for work in self.world.runs[each.name]):
+                    has_held = any(value is run for value in work.got.values())
+                    has_failed = work.ended < run.left and any(work.error is e for e in final)
+                    is_in_time = run.asked and work.ended < run.asked
+                    assert not (has_held and has_failed and is_in_time), "half of it would commit"
 
     def check_errors(self, script, runs):
         failures = self.failures(script)

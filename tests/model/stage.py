@@ -35,6 +35,7 @@ class Work:
     cancelled: Moment | None = None
     ended: Moment | None = None
     error: BaseException | None = None
+    given: BaseException | None = None  # the error of a holder, with which a resource was left
 
     @property
     def stopping(self):
@@ -184,7 +185,7 @@ class World:
             work.cancelled = work.cancelled or self.stage.now()
             raise
         except BaseException as error:
-            work.error = error
+            work.error = None if error is work.given else error
             raise
         finally:
             work.ended = self.stage.now()
@@ -246,16 +247,22 @@ class World:
         async def resource(*, stop_token, **got):
             async with self.a_run(script, stop_token, got) as run:
                 run.ready = now()
-                yield run
+                with noting_what_it_is_given(run):
+                    yield run
                 run.left = now()
                 await trio.sleep(script.stop_time)
+                if run.given is not None:
+                    raise run.given
 
         @asynccontextmanager
         async def subtree(*, stop_token, **got):
             with self.record(self.runs[script.name], token=stop_token, got=got) as run:
                 async with World(self.stage, script.inner, 6, 0, host=(self, script, run)).app:
                     run.ready = now()
-                    yield run
+                    with noting_what_it_is_given(run):
+                        yield run
+                    if run.given is not None:
+                        raise run.given
 
         async def callback(value):
             with self.record(self.callbacks[script.name], got={"value": value}):
@@ -299,6 +306,14 @@ class World:
             restart=restart,
             checks=[check] if script.check else (),
         )
+
+
+@contextmanager
+def noting_what_it_is_given(run):
+    try:
+        yield
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        run.given = error
 
 
 def without_token(fn):

@@ -21,6 +21,7 @@ from ._trial import Trial
 from ._waves import stop_for_good
 
 _REMOVED = Shutdown(Trigger.STOP, "it has been removed")
+_STILL_RUNS = "it has been removed, and still runs"
 
 
 class Member:
@@ -152,14 +153,15 @@ class Removal:
             self._count_backlogs()
         if self._by_sync:
             for loss in self.tally.losses:
-                record.note_loss(loss)
+                if loss.why != _STILL_RUNS:  # the lifecycle judges that at its own end
+                    record.note_loss(loss)
             for runner in self._runners:
                 if runner.aside is self.tally:
                     runner.aside = None
         for runner in self._runners:
             # A run that was replaced earlier has had its turn, and may be hanging still.
             if any(each.run.is_busy for each in (runner, *runner.place.others)):
-                self.tally.add_loss(Loss(runner.name, "it ignores cancellation", Kind.ABANDONED))
+                self.tally.add_loss(Loss(runner.name, _STILL_RUNS, Kind.ABANDONED))
         record.log_service(logging.INFO, self._name, "removed", "has been removed")
         return self.report()
 

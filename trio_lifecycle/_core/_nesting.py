@@ -140,6 +140,10 @@ class Nest:
         return True
 
     def _leave(self) -> None:
+        guest = self._guest
+        # A run that goes on to enter another lifecycle is not restarting this one.
+        if self._run.turn is None and not (guest.is_tenant or guest.runtime.record.failed):
+            guest.runtime.memory.inner.clear()
         self._run.remove_subtree(self)
         self._host.runtime.settle(self._host)
         self._host.runtime.tie_loose_end()

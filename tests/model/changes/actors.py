@@ -147,7 +147,12 @@ class Actor:
     async def resource(self, *, stop_token, **got):
         async with self.a_run(stop_token, got) as (run, _):
             self.get_ready(run)
-            yield run
+            try:
+                yield run
+            except Exception:  # that of a holder, which is no failure of its own
+                run.left = self.stage.now()
+                await self.wind_down(run)
+                raise
             run.left = self.stage.now()
             await self.wind_down(run)
 
@@ -155,13 +160,19 @@ class Actor:
     async def subtree(self, *, stop_token, **got):
         async with self.a_run(stop_token, got) as (run, _):
             run.inner = type(self.unit.world)(self.stage, self.part.inner, host=run)
+            given = None
             try:
                 async with run.inner.app:
                     self.get_ready(run)
-                    yield run
+                    try:
+                        yield run
+                    except Exception as error:
+                        given, run.left = error, self.stage.now()
+                        raise
                     run.left = self.stage.now()
-            except Exception:
-                run.failed = min(run.failed, run.inner.triggered, self.stage.now())
+            except Exception as error:
+                if error is not given:
+                    run.failed = min(run.failed, run.inner.triggered, self.stage.now())
                 raise
 
     async def callback(self, value):
