@@ -2,21 +2,28 @@
 
 import os
 import shutil
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 HERE = Path(__file__).parent.resolve()
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+WITH_EXTRAS = f".[{','.join(EXTRAS)}]"
+PYTHONS = nox.project.python_versions(PROJECT)
+THIS_PYTHON = "{}.{}".format(*sys.version_info)
 SIDE_BY_SIDE = ["--numprocesses=auto", "--maxschedchunk=1"]
-OLDEST = [name.replace(">=", "==") for name in PROJECT["project"]["dependencies"]]
 
 nox.options.reuse_venv = "yes"
 
 
 def install(session, *groups, also=()):
     wanted = nox.project.dependency_groups(PROJECT, *groups)
-    session.install("-e", ".[hypercorn,prometheus,pytest,redis]", *wanted, *also)
+    session.install("-e", WITH_EXTRAS, *wanted, *also)
 
 
 @nox.session
@@ -30,13 +37,6 @@ def tests(session):
     session.run("coverage", "run", "-m", "pytest", "-q", *SIDE_BY_SIDE)
     session.run("coverage", "combine", "-q")
     session.run("coverage", "report")
-
-
-@nox.session
-def oldest(session):
-    """Run the tests on the oldest Trio that we declare."""
-    install(session, "test", also=[OLDEST[0]])
-    session.run("pytest", "-q", *session.posargs)
 
 
 @nox.session
@@ -94,13 +94,6 @@ def package(session):
 
 
 @nox.session
-def mutants(session):
-    """Remove each guard in turn; the tests must notice every time."""
-    install(session, "test")
-    session.run("python", "-m", "tests.mutants", *session.posargs)
-
-
-@nox.session
 def rolling(session):
     """Restart two copies of the orders example behind HAProxy, under load."""
     install(session, "test")
@@ -119,6 +112,67 @@ def demo(session):
     """Stop the orders example under load, or deploy it. Arguments: --runs N, --stall, --deploy."""
     install(session, "demo")
     session.run("python", "docs/examples/demo.py", *session.posargs)
+
+
+@nox.session(default=False, venv_backend="none")
+def slow(session):
+    """Run the mutants, the oldest dependencies and the other Pythons. Arguments pick parts."""
+    known = ["mutants", "oldest", *PYTHONS]
+    parts = [word for word in session.posargs if word in known]
+    rest = [word for word in session.posargs if word not in known]
+    if rest and not parts:
+        session.error(f"{rest[0]!r} is not a part; the parts are {', '.join(known)}")
+    results = {}
+    for part in parts or [each for each in known if each != THIS_PYTHON]:
+        began, outcome = time.monotonic(), "passed"
+        try:
+            run_part(session, part, rest)
+        except CommandFailed as error:  # the other parts still have something to tell
+            outcome = f"FAILED ({error.reason})"
+        results[part] = outcome, time.monotonic() - began
+    for part, (outcome, seconds) in results.items():
+        session.log(f"{part}: {outcome} in {seconds:.0f}s")
+    if failed := [part for part, (outcome, _) in results.items() if outcome != "passed"]:
+        session.error(f"these parts failed: {', '.join(failed)}")
+
+
+def run_part(session, part, arguments):
+    folder = session.cache_dir.resolve() / f"env-{part}"
+    python = folder / "bin/python"
+    if not (folder / "bin/pip").exists() or not python.exists():
+        # The oldest dependencies may have no build for a newer Python.
+        version = {"mutants": THIS_PYTHON, "oldest": PYTHONS[0]}.get(part, part)
+        session.run(provide_python(session, version), "-m", "venv", "--clear", folder)
+    wanted = [*nox.project.dependency_groups(PROJECT, "test"), *(floors() * (part == "oldest"))]
+    session.run(python, "-m", "pip", "install", "-q", "-e", WITH_EXTRAS, *wanted)
+    if part == "mutants":
+        session.run(python, "-m", "tests.mutants", *arguments)
+    else:
+        session.run(python, "-m", "pytest", "-q", *SIDE_BY_SIDE, *arguments)
+
+
+def floors():
+    """Pin each dependency, of the package and of every extra, to the oldest that we allow."""
+    groups = PROJECT["project"]["dependencies"], *EXTRAS.values()
+    return [requirement.replace(">=", "==") for group in groups for requirement in group]
+
+
+def provide_python(session, version):
+    """Return the path of this Python: from PATH, from pyenv, or else from conda-forge."""
+    name = f"python{version}"
+    prefix = session.cache_dir.resolve() / name
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    candidates = [sys.executable] * (version == THIS_PYTHON)
+    candidates += [name, *pyenv.glob(f"versions/{version}.*/bin/{name}"), prefix / "bin" / name]
+    for path in filter(None, map(shutil.which, candidates)):
+        # A shim of pyenv is on PATH even when it refuses to run, and Debian may lack ensurepip.
+        if subprocess.run([path, "-c", "import ensurepip"], capture_output=True).returncode == 0:
+            return path
+    for tool in filter(shutil.which, ["micromamba", "mamba", "conda"]):
+        channel = "--override-channels", "--channel=conda-forge"
+        session.run(tool, "create", "-qy", "--prefix", prefix, *channel, f"python={version}")
+        return prefix / "bin" / name
+    raise CommandFailed(f"there is no {name}; install it, or micromamba, which can fetch it")
 
 
 @nox.session(default=False)

@@ -1,7 +1,7 @@
-"""Every released name and signature. A program that uses them must keep working.
+"""Every public name and signature, so that none changes by accident.
 
-`api.txt` has a line for each. Add lines when the API grows, with `python -m tests.test_api`, and
-never change or remove one.
+`api.txt` has a line for each, and `python -m tests.test_api` writes it anew. A line that changes or
+goes needs an upgrade step in docs/changelog.md.
 """
 
 import enum
@@ -68,12 +68,12 @@ def lines():
     yield from (f"option {name}" for name in typing.get_args(service)[0].__annotations__)
 
 
-def test_nothing_released_has_changed():
+def test_nothing_pinned_has_changed():
     assert set(PINNED.read_text().splitlines()) - set(lines()) == set()
 
 
 def test_all_that_is_public_is_pinned():
-    """Each name is kept for good, so adding one must be a decision."""
+    """Users come to rely on each name, so adding one must be a decision."""
     assert set(lines()) - set(PINNED.read_text().splitlines()) == set()
 
 

@@ -1,37 +1,33 @@
 """Remove each guard in turn, from a copy of the package, and see that a test fails each time."""
 
+import compileall
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from py_compile import PycInvalidationMode
 
 from . import engine, locks, processes, servers, timers
+from .running import run_tests
 
 ROOT = Path(__file__).parents[2]
 REPEATS = 3
+WORKERS = 3 * (os.cpu_count() or 1)  # many a mutant is caught by a wait that runs out
 MUTANTS = [each for area in (engine, locks, processes, servers, timers) for each in area.MUTANTS]
 
 
-def run_tests(folder, tests):
-    file, keyword = tests.split()
-    path = f"tests/{file}.py"
-    command = [sys.executable, "-m", "pytest", "-qx", "--timeout=30", path, "-k", keyword]
-    command.append("--tb=no")  # nobody reads the tracebacks, which are slow to make
-    env = os.environ | {"PYTHONPATH": folder}  # so that child programs get the copy too
-    env.pop("PYTHONDONTWRITEBYTECODE", None)  # a repeat need not compile everything again
-    run = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=120)
-    return run.returncode
-
-
-def copy_project(source, folder):
-    # Compiled files are left behind, so that none can stand in for a mutated module.
-    ignore = shutil.ignore_patterns("__pycache__")
+def copy_project(source, folder, ignore=None):
     for part in "trio_lifecycle", "tests":
         shutil.copytree(Path(source, part), Path(folder, part), ignore=ignore)
     shutil.copy(Path(source, "pyproject.toml"), folder)
+
+
+def make_original(folder):
+    copy_project(ROOT, folder, shutil.ignore_patterns("__pycache__"))
+    # Checked by its hash, no compiled file can stand in for a mutated module.
+    compileall.compile_dir(folder, quiet=1, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
 
 
 def trial(original, mutant):
@@ -51,9 +47,11 @@ def trial(original, mutant):
 def main(words):
     """Try the mutants that have all these words in their guard or their module."""
     chosen = [m for m in MUTANTS if all(word in f"{m.guard} {m.module}" for word in words)]
+    if not chosen:
+        sys.exit(f"no mutant has all of these words: {' '.join(words)}")
     missed = 0
-    with tempfile.TemporaryDirectory() as original, ThreadPoolExecutor(os.cpu_count()) as pool:
-        copy_project(ROOT, original)
+    with tempfile.TemporaryDirectory() as original, ThreadPoolExecutor(WORKERS) as pool:
+        make_original(original)
         # Many mutants share their tests, which need to pass only once.
         selections = dict.fromkeys(mutant.tests for mutant in chosen)
         baselines = {tests: pool.submit(run_tests, original, tests) for tests in selections}

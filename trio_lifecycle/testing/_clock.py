@@ -1,12 +1,15 @@
 """Keeping an autojumping clock from outrunning real work."""
 
+from types import CoroutineType, GeneratorType
+
 import trio
 import trio.testing
 from trio.lowlevel import Task
 
 from .._base import _arguments
 
-_REAL_WORK = (trio.to_thread.run_sync.__code__, trio.Process.wait.__code__)
+_THREAD = trio.to_thread.run_sync.__code__
+_PROCESS = trio.Process.wait.__code__
 
 
 def hold_clock_for_threads(patience: float = 1.0) -> None:
@@ -34,7 +37,7 @@ class ClockHolder(trio.abc.Instrument):
         self.at_work: set[Task] = set()
 
     def after_task_step(self, task: Task) -> None:
-        if any(frame.f_code in _REAL_WORK for frame, _ in task.iter_await_frames()):
+        if _waits_for_real_work(task):
             self.at_work.add(task)
         elif task in self.at_work:
             self.at_work.remove(task)
@@ -42,3 +45,16 @@ class ClockHolder(trio.abc.Instrument):
         if self.at_work:
             jump = trio.lowlevel.current_statistics().seconds_to_next_deadline
             self._clock.autojump_threshold = max(self._usual, min(jump, self._patience))
+
+
+def _waits_for_real_work(task: Task) -> bool:
+    # This runs at every step, and iter_await_frames() works out a line number for each frame.
+    link: object = task.coro
+    while type(link) is CoroutineType:
+        if link.cr_code is _THREAD or link.cr_code is _PROCESS:
+            return True
+        link = link.cr_await
+    if link is None or (type(link) is GeneratorType and link.gi_yieldfrom is None):
+        return False
+    # Only Trio can see through other awaitables, such as an async generator's.
+    return any(frame.f_code in (_THREAD, _PROCESS) for frame, _ in task.iter_await_frames())
