@@ -3,6 +3,7 @@
 import gc
 import re
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -38,6 +39,23 @@ async def adds_and_removes(total):
                 measure(done)
 
 
+async def drains(total):
+    async def consume(receive, stop_token):
+        async for _ in stop_token.drain(receive):
+            pass
+
+    async with tl.lifecycle(members := tl.group()) as app:
+        group = app.value(members)
+        for done in range(1, total + 1):
+            send, receive = trio.open_memory_channel(1)
+            send.send_nowait(done)
+            await group.add(tl.Service(partial(consume, receive), name=str(done)))
+            await group.remove(str(done))
+            if done % (total // STEPS) == 0:
+                measure(done)
+    assert app.report.clean
+
+
 async def reloads(total):
     async def read_settings():
         return object()
@@ -63,5 +81,7 @@ async def reloads(total):
 def main():
     table("members added and removed", "resident kB", "objects")
     trio.run(adds_and_removes, 1_000_000)
+    table("members that each drain a channel", "resident kB", "objects")
+    trio.run(drains, 1_000_000)
     table("reloads", "resident kB", "objects")
     trio.run(reloads, 100_000)

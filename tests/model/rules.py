@@ -340,7 +340,10 @@ class Judge:
             assert name in self.report.cut_short, "it was down, awaiting a restart"
         # And no false alarm: a well-behaved service is not blamed.
         innocent = not failures and not script.needs and not self.forced and self.budget > 0
-        if innocent and not script.is_main and name in self.report.cut_short:
+        is_dropped = script.kind == "job" and not script.graceful and runs and runs[-1].cancelled
+        if is_dropped and not failures and not runs[-1].ready and runs[-1].ended <= world.stopped:
+            assert name in self.report.cut_short or script.needs, "a job that is cancelled counts"
+        if innocent and not (script.is_main or is_dropped) and name in self.report.cut_short:
             late = max(work.ended.time for work in works)
             timed_out = runs[-1].asked or (works[-1].began if runs[-1].token else self.trigger)
             assert late >= min(self.four_fifths, timed_out.time + script.stop_timeout)
