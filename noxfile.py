@@ -143,18 +143,29 @@ def run_part(session, part, arguments):
         # The oldest dependencies may have no build for a newer Python.
         version = {"mutants": THIS_PYTHON, "oldest": PYTHONS[0]}.get(part, part)
         session.run(provide_python(session, version), "-m", "venv", "--clear", folder)
-    wanted = [*nox.project.dependency_groups(PROJECT, "test"), *(floors() * (part == "oldest"))]
-    session.run(python, "-m", "pip", "install", "-q", "-e", WITH_EXTRAS, *wanted)
+    pip = python, "-m", "pip", "install", "-q"
+    wanted = [*nox.project.dependency_groups(PROJECT, "test")]
+    if part == "oldest":
+        pins = floors()
+        old_pytest = pins.pop("pytest")
+        wanted += pins.values()
+    session.run(*pip, "-e", WITH_EXTRAS, *wanted)
     if part == "mutants":
         session.run(python, "-m", "tests.mutants", *arguments)
     else:
         session.run(python, "-m", "pytest", "-q", *SIDE_BY_SIDE, *arguments)
+    if part == "oldest":
+        # Our own tests need a newer pytest than our fixture does, so it gets a run of its own.
+        session.run(*pip, "--upgrade", "--no-deps", "--target", folder / "old", old_pytest)
+        test = "tests/testing/test_kit.py::test_the_fixture"
+        session.run(python, "-m", "pytest", "-q", test, env={"PYTHONPATH": str(folder / "old")})
 
 
 def floors():
-    """Pin each dependency, of the package and of every extra, to the oldest that we allow."""
+    """Return, by name, a pin to the oldest allowed version of each dependency and extra."""
     groups = PROJECT["project"]["dependencies"], *EXTRAS.values()
-    return [requirement.replace(">=", "==") for group in groups for requirement in group]
+    pins = [requirement.replace(">=", "==") for group in groups for requirement in group]
+    return {pin.partition("==")[0]: pin for pin in pins}
 
 
 def provide_python(session, version):

@@ -25,6 +25,9 @@ UNMEASURED = (
     "::test_random_clients_are_answered",
     "::test_ten_thousand_services",
     "::test_restarts_leave_memory_flat",
+    "::test_holding_one_key_a_million_times",
+    "::test_holds_cost_a_logarithmic_number",
+    "::test_outside_systemd_or_with_nobody_listening_it_does_no_harm[/",
     "::test_many_deploys_leave",
 )
 
