@@ -57,5 +57,7 @@ MUTANTS = [
     Mutant("a server has nothing to finish", "adapters/_listen/_server",
            "has_work_to_finish = False", "has_work_to_finish = True",
            "adapters/servers/test_main exits_0"),
+    Mutant("a second look before an eviction", "adapters/_listen/_server",
+           "range(_STEPS_TO_PARSE)", "()", "adapters/servers/test_stalls just_been_read"),
 ]
 # fmt: on

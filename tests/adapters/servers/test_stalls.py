@@ -10,12 +10,12 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 
 from trio_lifecycle.adapters import asgi_server, tcp_server
-from trio_lifecycle.adapters._listen import _stalls
+from trio_lifecycle.adapters._listen import _server, _stalls
 
 from ...children import child, finish
 from ...helpers import logged
 from .apps import Site, assert_not_held, begin, begin_turn, hosting, running, stop, until, url_of
-from .clients import OK, PLAIN, Http2, WebSocket, direct, only
+from .clients import OK, PLAIN, Http2, WebSocket, address_of, direct, only, receive_all
 from .http3 import Http3, quic_address
 
 
@@ -266,6 +266,30 @@ async def test_an_idle_server_takes_no_steps(mock_clock):
         await trio.testing.wait_all_tasks_blocked()
         seconds = trio.lowlevel.current_statistics().seconds_to_next_deadline
     assert seconds == float("inf")
+
+
+@pytest.mark.parametrize("steps", range(8))
+async def test_a_request_that_has_just_been_read_is_not_taken_for_idleness(steps, mock_clock):
+    async with hosting(Site(), PLAIN.config()) as (_, url):
+        await trio.testing.wait_all_tasks_blocked()
+        (server,) = _server._SERVERS.get()
+        with ExitStack() as stack:
+            # These calls block, so each request is waiting by the time that it is accepted.
+            clients = [
+                stack.enter_context(socket.create_connection(address_of(url))) for _ in range(9)
+            ]
+            for client in clients:
+                client.sendall(b"GET / HTTP/1.1\r\nhost: t\r\nconnection: close\r\n\r\n")
+            while not server._connections:
+                await trio.lowlevel.checkpoint()
+            for _ in range(steps):
+                await trio.lowlevel.checkpoint()
+            mock_clock.jump(5)
+            mock_clock.rate = 1
+            await server._make_room("a test")
+            streams = [trio.SocketStream(trio.socket.from_stdlib_socket(each)) for each in clients]
+            answers = [await receive_all(stream) for stream in streams]
+    assert {answer[-2:] for answer in answers} == {b"ok"}
 
 
 CROWDED = """

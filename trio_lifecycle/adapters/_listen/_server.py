@@ -34,6 +34,7 @@ _RETRY_AFTER = 0.02
 _EVICT_AFTER = 1.0
 _EVICT_FOR_PROBES_AFTER = 0.05
 _EVICTIONS_AT_ONCE = 64
+_STEPS_TO_PARSE = 8
 # These mean that the listener is broken. Any other error is about one client, or will pass.
 _FATAL = (errno.EBADF, errno.EINVAL, errno.ENOTSOCK)
 
@@ -258,8 +259,13 @@ class Server:
             for connection in server._connections
             if (since := connection.idle_since) is not None and since <= cutoff
         ]
-        for _, connection in heapq.nsmallest(_EVICTIONS_AT_ONCE, idle, key=lambda each: each[0]):
-            connection.hang_up()
+        oldest = heapq.nsmallest(_EVICTIONS_AT_ONCE, idle, key=lambda each: each[0])
+        # A request that has just been read from its socket does not show until it is parsed.
+        for _ in range(_STEPS_TO_PARSE):
+            await trio.lowlevel.checkpoint()
+        for since, connection in oldest:
+            if connection.idle_since == since:
+                connection.hang_up()
         await trio.sleep(_RETRY_AFTER)
 
     def _waits(self) -> Iterable[Wait]:
