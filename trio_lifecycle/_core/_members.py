@@ -197,9 +197,9 @@ def replace(
             earlier = None
             supervisor.changes.check_allowed(what)
             refuse_if_removed(place.runner, what)
-            supervisor.launch_member(trial.add(place, new.spec, new.node))
+            supervisor.launch_member(candidate := trial.add(place, new.spec, new.node))
             yield from trial.until_up()
-            yield from supervisor.changes.one_step(place.others[-1])
+            yield from supervisor.changes.one_step(candidate)
             yield from trial.until_up()
             supervisor.changes.check_allowed(what)
             refuse_if_removed(place.runner, what)
