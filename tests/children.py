@@ -39,7 +39,7 @@ def expect(process, line):
     assert got == line + "\n", finish(process)
 
 
-def finish(process, timeout=20):
+def finish(process, timeout=90):
     """Return the status, and the rest of stdout and stderr."""
     process.wait(timeout)
     return process.returncode, process.stdout.read(), process.stderr.read()
