@@ -69,7 +69,8 @@ async def test_the_outer_shutdown_ends_its_restarts_and_allows_returns():
     app = tl.lifecycle(host, drain_delay=5)
     report = await run_for(1, app)
     assert down.times("launched") == late.times("launched") == [0]
-    assert (report.errors, report.cut_short, called) == ((), ("host/deep/down",), [None])
+    assert (report.cut_short, called) == (("host/deep/down",), [None])
+    assert [str(error) for error in report.errors] == ["late failed, as scripted"]
 
 
 @explored()

@@ -1,5 +1,6 @@
 """What a failure leads to: a restart, or giving up, for the service and for its holders."""
 
+from itertools import islice
 from typing import Any
 
 from .._base._errors import describe, first_exit, is_a
@@ -65,9 +66,8 @@ def _count_losses(runner: Runner, error: BaseException, leaving: BaseException |
     runner.pass_to_providers(error)
     if not runner.is_current:
         return
-    host = runner.runtime.host
-    if isinstance(host, Runner) and not runner.is_critical:
-        host.pass_to_providers(error)  # the host may have handed their values on, and will not fail
+    if not runner.is_critical and leaving is None:
+        _tell_hosts(runner, error)
     is_batch = runner.spec.main and not runner.is_member and not runner.has_given_up
     if leaving is None:
         if is_batch and not runner.is_critical:
@@ -76,6 +76,14 @@ def _count_losses(runner: Runner, error: BaseException, leaving: BaseException |
         runner.cut_short(f"{describe(leaving)} ended it before it had finished its stop")
     elif is_batch and runner.is_batch and not is_a(leaving, SystemExit):
         runner.cut_short("it is a main service, and Ctrl-C ended it", kind=Kind.INTERRUPTED)
+
+
+def _tell_hosts(runner: Runner, error: BaseException) -> None:
+    """They will not fail with it, but may have handed it the values that they hold."""
+    for host in islice(runner.lineage(), 1, None):
+        host.pass_to_providers(error)
+        if runner.aside is None:  # or else the caller of a change is told
+            host.runtime.record.tally.add_error(error)
 
 
 def _take_down_holders(failed: Runner, stopper: Stopper) -> None:

@@ -125,12 +125,19 @@ class Nest:
         budget = self._host.countdown.budget
         return self._run.turn is not None and budget is not None and budget.deadline == inf
 
-    def take_over(self, loss: Loss, cause: Shutdown) -> bool:
-        """Have the host answer for unfinished work, if a restart of the host may yet finish it."""
-        place, turn = self._host.place, self._run.turn
-        is_restart = turn is not None and turn.cause.trigger is Trigger.RESTART
-        if not (self._is_part and (is_restart or cause.trigger is Trigger.FAILURE)):
-            return False
+    def may_come_back(self, cause: Shutdown) -> bool:
+        """Tell whether the host may run again, once the guest has stopped for this cause."""
+        hosts = list(self._host.lineage())
+        turns = self._run.turn, *(each.run.turn for each in hosts)
+        is_restart = any(turn and turn.cause.trigger is Trigger.RESTART for turn in turns)
+        has_policy = any(each.spec.restart is not None for each in hosts)
+        is_retried = cause.trigger is Trigger.FAILURE and has_policy
+        # A shutdown that overtakes a restart launches nothing again.
+        return self._is_part and (is_restart or is_retried) and not hosts[-1].is_ending
+
+    def take_over(self, loss: Loss) -> bool:
+        """Have the host answer for unfinished work, if it has room for that."""
+        place = self._host.place
         if not self._host.is_current:
             return True  # another run of the host has taken over
         place.leftovers = place.leftovers or Leftovers()

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import CoroutineType, MappingProxyType
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 import trio
 from trio.lowlevel import Task, disable_ki_protection, enable_ki_protection
@@ -14,6 +15,7 @@ from .._base._errors import without
 from .._base._settings import Settings
 from .._data._service import Spec
 from .._data._token import Reader, StopToken
+from .._runtime._backlog import Backlog
 from .._runtime._runtime import Owner
 from ._draining import Drains
 from ._live import Users
@@ -64,10 +66,10 @@ class Run:
     """
 
     __slots__ = (
-        "_has_announced", "_launcher", "_may_leave", "drains", "error", "holders_error",
-        "is_cut_short", "is_lent", "is_subtree", "ready_at", "result", "scope", "start_timeout",
-        "started_at", "stopped_at", "stopping_at", "subtrees", "task", "token", "trouble", "turn",
-        "users", "was_cancelled",
+        "_has_announced", "_launcher", "_may_leave", "drains", "error", "held",
+        "holders_error", "is_cut_short", "is_lent", "is_subtree", "lent_backlogs", "ready_at",
+        "result", "scope", "start_timeout", "started_at", "stopped_at", "stopping_at", "subtrees",
+        "task", "token", "trouble", "turn", "users", "was_cancelled",
     )  # fmt: skip
 
     scope: trio.CancelScope
@@ -83,6 +85,10 @@ class Run:
         #: What a resource is left with, since one of its holders failed or was cut short.
         self.holders_error: BaseException | None = None
         self.drains: Drains | None = None
+        #: The providers that it was launched with, once a reload has put others in their place.
+        self.held: Mapping[str, Any] | None = None
+        #: The channels that its holders have drained, of which its value may be one.
+        self.lent_backlogs: WeakSet[Backlog] | None = None
         #: What a reloadable job returned, as it was then.
         self.result: Settings | None = None
         self._may_leave: trio.Event | None = None

@@ -245,7 +245,11 @@ class Runner(Standing):
     def _note_unfinished(self, how: str) -> None:
         """Count a job or main service that has not done its work, unless it will run again."""
         is_for_good = self.is_leaving or self.countdown.cause is not None
-        if not is_for_good or not self.is_current or self.has_given_up:
+        if not self.is_current or self.has_given_up:
+            return
+        if self.run.was_cancelled and (self.is_batch or self.spec.kind == "job"):
+            self.undo_half()
+        if not is_for_good:
             return
         if self.is_batch:
             self.leave_unfinished(f"it is a main service, and {how}", Kind.INTERRUPTED)
@@ -376,9 +380,8 @@ class Runner(Standing):
         run.turn = Turn(self, run, wave.cause, graceful)
         run.stopping_at, run.stopped_at = now, None
         self.show()
-        for holder in self.holders:  # closing its value may close a channel, and so empty it
-            for backlog in holder.place.backlogs or ():
-                backlog.look()
+        for backlog in run.lent_backlogs or ():  # closing a channel empties it
+            backlog.look()
         limits = self._last_turn
         if may_finish and run.task is not None and run.started_at is not None:
             limits = limits_for(self, now, limits)
@@ -401,7 +404,8 @@ class Runner(Standing):
 
     def _note_down_for_good(self) -> None:
         spec, why = self.spec, "it was down, awaiting a restart"
-        is_missed = spec.critical or self.is_leaving or self._has_such_a_policy()
+        is_half_done = spec.kind == "job" and self.run.ready_at is None
+        is_missed = spec.critical or self.is_leaving or is_half_done or self._has_such_a_policy()
         if self.is_batch:
             self.leave_unfinished(why, Kind.INTERRUPTED)
         elif is_missed and (spec.kind == "job" or not self._has_nothing_to_retry_for()):

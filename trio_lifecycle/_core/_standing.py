@@ -49,6 +49,8 @@ class Overseer(Protocol):
     def count_in(self, place: Place[Any]) -> None: ...
     def count_out(self, place: Place[Any]) -> None: ...
     def note_unfinished(self, loss: Loss) -> None: ...
+    @property
+    def will_host_answer(self) -> bool: ...
     def drop(self, runner: Any) -> None: ...
 
 
@@ -149,6 +151,21 @@ class Standing:
         return all(each.phase in UP for each in self.providers.values())
 
     @property
+    def is_about_to_close(self) -> bool:
+        is_stopping = bool(self.waves) or self.countdown.cause is not None
+        return is_stopping and self.run.task is not None and self.run.error is None
+
+    @property
+    def hands_on(self) -> bool:
+        """Whether it is a resource that does no work of its own, as a subtree does."""
+        return self.spec.kind == "resource" and not self.run.is_subtree
+
+    @property
+    def held(self) -> Iterable["Standing"]:
+        """Those whose values its latest run has."""
+        return (self.run.held or self.providers).values()
+
+    @property
     def tasks(self) -> list[Task]:
         return self.run.tasks
 
@@ -223,12 +240,40 @@ class Standing:
         if self.is_leaving:
             self.cut_short(why, kind=kind)
         elif not self.run.is_cut_short:
-            self.overseer.note_unfinished(self._lose(why, kind))
+            self.run.is_cut_short = True
+            self._note_unfinished_work(Loss(self.name, why, kind, self.is_batch))
+
+    def _note_unfinished_work(self, loss: Loss) -> None:
+        # What a restart of the host may yet make good must not undo the work of other holders.
+        if not self.overseer.will_host_answer:
+            self.interrupt_providers(loss)
+        self.overseer.note_unfinished(loss)
 
     def _lose(self, why: str, kind: Kind) -> Loss:
         self.run.is_cut_short = True
         self.interrupt_providers(loss := Loss(self.name, why, kind, self.is_batch))
         return loss
+
+    def undo_half(self) -> None:
+        """Keep the half of a job from being committed, where it is cancelled only to run again.
+
+        That is no loss, unless other work is rolled back with it.
+        """
+        lineage = list(self.lineage())
+        if self.is_ending and not self.overseer.will_host_answer:
+            return  # it is counted, and that reaches all that it holds
+        held = reachable((p for each in lineage for p in each.held), lambda each: each.held)
+        undone = [p for p in held if p.hands_on and p.is_about_to_close]
+        why = "it was cancelled midway, and a resource that it shares with others is rolled back"
+        loss = Loss(self.name, why)
+        for each in undone:
+            if each.run.holders_error is None:
+                each.run.holders_error = interruption(loss, self.runtime.now())
+        # After a reload's switch, the holders are tied to the new run.
+        holders = (h for p in undone for h in (*p.holders, *p.place.runner.holders))
+        others = [each for each in holders if each is not self and not each.hands_on]
+        if others or any(self.place.backlogs or p.run.is_lent for p in undone):
+            self._count_for_certain(why)
 
     def interrupt_providers(self, loss: Loss) -> None:
         if self.providers:
@@ -238,7 +283,7 @@ class Standing:
         """Have each resource whose value it holds, at any depth, be left with this error."""
         # A run on trial must leave the current runs untouched.
         is_on_trial = not self.is_current and self.aside is not None
-        pass_down([p for p in self.providers.values() if not (is_on_trial and p.is_current)], error)
+        pass_down([p for p in self.held if not (is_on_trial and p.is_current)], error)
 
     def lineage(self) -> Iterator["Standing"]:
         """Yield it, and each host around it."""
@@ -256,6 +301,10 @@ class Standing:
                 each.place.backlogs = WeakSet()
             each.place.backlogs.add(backlog)
         providers = [provider for each in self.lineage() for provider in each.providers.values()]
+        for run in (provider.run for provider in providers):
+            if run.lent_backlogs is None:
+                run.lent_backlogs = WeakSet()
+            run.lent_backlogs.add(backlog)
 
         def values_going() -> list[object]:
             going = [p for p in providers if not p.is_up or p.is_ending or p.countdown.cause]
@@ -268,8 +317,11 @@ class Standing:
         why = f"{items(count)} in its hands when it {how}"
         if how == "raised":
             why += ". To keep an item, catch its error inside the loop and try it again"
+        self._count_for_certain(why)
+
+    def _count_for_certain(self, why: str) -> None:
         self.note_cut_short(why)
-        # A failed reload or a lost lock leaves the report unmarked, but this item is gone.
+        # A failed reload or a lost lock leaves the report unmarked, but this work is gone.
         if any(each.overseer.is_evicted or each.aside for each in self.lineage()):
             *_, outermost = self.runtime.lineage()
             if not any(each.aside and each.aside.is_reported for each in self.lineage()):
@@ -342,10 +394,11 @@ class Standing:
             self._close(kept)
         if self.place.leftovers is not None and self.is_current:
             for loss in self._clear_leftovers().values():
-                self.interrupt_providers(loss := loss.inside(self.name))
+                loss = loss.inside(self.name)
                 if self.aside is None:
-                    self.overseer.note_unfinished(loss)
+                    self._note_unfinished_work(loss)
                 else:
+                    self.interrupt_providers(loss)
                     self.runtime.record.cut_short(loss, "", self.aside)
 
     def _clear_leftovers(self) -> dict[str, Loss]:
@@ -368,7 +421,7 @@ def pass_down(providers: Iterable[Standing], error: BaseException) -> None:
         return known is None or (is_a(known, Interrupted) and not is_a(error, Interrupted))
 
     def further(each: Standing) -> Iterable[Standing]:
-        return filter(is_news_to, each.providers.values())
+        return filter(is_news_to, each.held)
 
     for each in reachable(filter(is_news_to, providers), further):
         each.run.holders_error = error

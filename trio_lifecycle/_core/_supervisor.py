@@ -150,11 +150,16 @@ class Supervisor:
 
     def note_unfinished(self, loss: Loss) -> None:
         """Record work that is left undone only because nothing more is launched."""
-        cause = self.countdown.cause
-        if self.nest is not None and cause is not None and self.nest.take_over(loss, cause):
+        if self.nest is not None and self.will_host_answer and self.nest.take_over(loss):
             self.record.tally.add_loss(loss)
         else:
             self.record.cut_short(loss)
+
+    @property
+    def will_host_answer(self) -> bool:
+        """Whether a restart of its host may yet finish the work that its shutdown leaves undone."""
+        cause = self.countdown.cause
+        return self.nest is not None and cause is not None and self.nest.may_come_back(cause)
 
     # What a host asks
 

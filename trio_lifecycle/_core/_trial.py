@@ -79,6 +79,8 @@ class Trial:
         for old, new in pairs.items():
             holders = [holder for holder in old.holders if not holder.is_leaving]
             for holder in holders:
+                if holder.run.is_busy and not _is_same(old, new):
+                    holder.run.held = holder.run.held or holder.providers
                 providers = holder.providers.items()
                 holder.take_values({key: new if each is old else each for key, each in providers})
                 holder.runtime.agenda.append(holder)  # it may be down, waiting for the old run

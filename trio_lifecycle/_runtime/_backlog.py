@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet
 
 import trio
 
@@ -21,7 +21,8 @@ class Backlog:
     """The items that wait in one channel."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = ref(channel)
+        #: The ends that have been drained, which are clones of one another.
+        self.ends = WeakSet([channel])
         # A closed clone can still count the items, but keeps the channel neither open nor alive.
         self._gauge = channel.clone()
         self._gauge.close()
@@ -48,8 +49,14 @@ class Backlog:
 
     @property
     def is_dropped(self) -> bool:
-        """Whether the end that was drained is gone, or every end has been closed."""
-        return self._channel() is None or not self._gauge.statistics().open_receive_channels
+        """Whether the ends that were drained are gone, or every end has been closed."""
+        return not self.ends or not self._gauge.statistics().open_receive_channels
+
+    def is_behind(self, channel: Channel) -> bool:
+        """Tell whether this open end receives these items."""
+        before = self._gauge.statistics().open_receive_channels
+        with channel.clone():
+            return self._gauge.statistics().open_receive_channels > before
 
     def is_one_of(self, ends: Iterable[Channel | trio.MemorySendChannel[Any]]) -> bool:
         # Trio does not say which ends belong together, but those that do have equal statistics.
@@ -113,6 +120,7 @@ class Backlogs:
     def __init__(self, on_loss: Callable[[Loss], None]) -> None:
         self._on_loss = on_loss
         self._by_channel: WeakKeyDictionary[Channel, Backlog] = WeakKeyDictionary()
+        self._by_buffer: dict[str, Backlog] = {}
         self._all: list[Backlog] = []
         self._tidy_at = _TIDY_FROM
 
@@ -121,7 +129,18 @@ class Backlogs:
         if backlog is None:
             if len(self._all) >= self._tidy_at:
                 self._tidy()
-            backlog = self._by_channel[channel] = Backlog(channel)
+            backlog = self._by_channel[channel] = self._of_a_new_end(channel)
+        return backlog
+
+    def _of_a_new_end(self, channel: Channel) -> Backlog:
+        """Clones share one backlog, or their items would be counted once for each."""
+        # The text ends with the address of the buffer. That is only a hint, which spares a search.
+        hint = repr(channel).rpartition(" ")[2]
+        backlog = self._by_buffer.get(hint)
+        if backlog is not None and backlog.is_behind(channel):
+            backlog.ends.add(channel)
+        else:
+            backlog = self._by_buffer[hint] = Backlog(channel)
             self._all.append(backlog)
         return backlog
 
@@ -141,6 +160,8 @@ class Backlogs:
         over += (each for each in in_doubt[:-_MAX_IN_DOUBT] if not each.is_shared)
         self._count(over)
         self._all = in_doubt[-_MAX_IN_DOUBT:] + kept
+        remembered = set(self._all)
+        self._by_buffer = {hint: b for hint, b in self._by_buffer.items() if b in remembered}
         # Waiting until the list has doubled keeps many channels from costing their square.
         self._tidy_at = 2 * len(self._all) + _TIDY_FROM
 
