@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.model.rules", "tests.model.changes.rules")
+pytest.register_assert_rewrite(
+    "tests.model.rules", "tests.model.changes.rules", "tests.model.work.rules"
+)

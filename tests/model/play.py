@@ -19,14 +19,27 @@ from .changes import rules as changing_rules
 from .changes.stage import Stage as ChangingStage
 from .shrink import shrink
 from .stage import Stage
+from .work import cases as work_cases
+from .work import rules as work_rules
+from .work.stage import Stage as WorkStage
 
 TRANSITIONS = {f"{phase.name} {cue.name}" for phase, row in TABLE.items() for cue in row}
 FAST_PATH = "the fast path of a turn"
-GENERATORS = {"fixed": cases.generate, "changing": changing_cases.generate}
+GENERATORS = {
+    "fixed": cases.generate,
+    "changing": changing_cases.generate,
+    "work": work_cases.generate,
+}
+# For each type of case: its stage, its rules, and the lowest level of the log that its stage reads.
+KINDS = {
+    cases.Case: (Stage, rules, None),
+    changing_cases.Program: (ChangingStage, changing_rules, logging.INFO),
+    work_cases.Program: (WorkStage, work_rules, logging.WARNING),
+}
 
 
 @contextmanager
-def watching_logs(note=None):
+def watching_logs(note=None, lowest=None):
     """Yield what Trio logs about instruments: it disables a broken one, and raises nothing.
 
     The library's own records go to `note`, and to no handler, since formatting tracebacks would
@@ -34,7 +47,7 @@ def watching_logs(note=None):
     """
     ours, trios = logging.getLogger("trio_lifecycle"), logging.getLogger("trio.abc.Instrument")
     handler, level = BufferingHandler(capacity=1000), ours.level
-    ours.setLevel(logging.INFO if note else logging.CRITICAL)
+    ours.setLevel(lowest or logging.CRITICAL)
     ours.addFilter(divert := lambda record: note and note(record))
     trios.addHandler(handler)
     try:
@@ -58,7 +71,7 @@ def counting():
 
     def begin(turn, *arguments):
         real_begin(turn, *arguments)
-        if turn.deadline == float("inf"):  # every budget here is finite, so the others have one
+        if turn.deadline == float("inf"):  # under a finite budget, any other turn has one
             reached[FAST_PATH] += 1
 
     with patch.object(Runner, "cue", cue), patch.object(Turn, "begin", begin):
@@ -72,17 +85,17 @@ def summary(reached):
 
 
 def play(case):
-    changes = isinstance(case, changing_cases.Program)
-    stage = ChangingStage(case) if changes else Stage(case)
+    make_stage, its_rules, lowest = KINDS[type(case)]
+    stage = make_stage(case)
     before = signal.getsignal(signal.SIGUSR1)
-    with watching_logs(stage.note_log if changes else None) as broken:
+    with watching_logs(lowest and stage.note_log, lowest) as broken:
         try:
             explore(stage.main, schedules=1, seed=case.seed)
         finally:
             if broken:
                 raise AssertionError("an instrument broke") from broken[0].exc_info[1]
     assert signal.getsignal(signal.SIGUSR1) is before
-    (changing_rules if changes else rules).check(stage)
+    its_rules.check(stage)
 
 
 def fault_in(case):

@@ -10,6 +10,7 @@ from .play import FAST_PATH, GENERATORS, TRANSITIONS, counting, play, play_seed,
 from .rare import RARE
 from .shrink import shrink
 from .stage import Stage
+from .work.found import FOUND as FOUND_IN_WORK
 
 CASES = int(os.environ.get("MODEL_CASES", 900))
 SEED = int(os.environ.get("MODEL_SEED", 0))
@@ -35,6 +36,11 @@ def test_the_fixed_cases_reach_every_transition():
 @pytest.mark.parametrize("name", FOUND)
 def test_what_once_broke_a_rule_keeps_them_all(name):
     play(FOUND[name])
+
+
+@pytest.mark.parametrize("name", FOUND_IN_WORK)
+def test_what_once_lost_or_miscounted_work_no_longer_does(name):
+    play(FOUND_IN_WORK[name])
 
 
 @pytest.mark.parametrize("hang_time", [0, 50])

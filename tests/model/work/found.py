@@ -1,0 +1,50 @@
+"""Programs that once broke a rule, kept because random ones come upon them only now and then."""
+
+from .cases import Call, Part, Program
+
+T = Part("t", "transaction")
+RELOADABLE_T = Part("t", "transaction", reloadable=True)
+BATCH = Part("q", "plain", target="t", item_time=4, main=True)
+WRITER = Part("p", "plain", target="t")
+CRASHES_ONCE = Part("w", restarts=True, fault="start")
+HALF_A_JOB = Part("q", "job", target="t", count=2, restarts=True, fault="item", fault_at=(1,))
+OPTIONAL_JOB = Part("q", "job", target="t", count=2, critical=False, fault="item", fault_at=(1,))
+
+
+def subtree(name, *inner):
+    return Part(name, "subtree", inner=inner)
+
+
+FOUND = {
+    "a batch whose transaction restarts": Program((T, BATCH), (Call("restart", "t", 0.5),)),
+    "a batch that shares a reloaded transaction": Program(
+        (RELOADABLE_T, subtree("h", WRITER), BATCH), (Call("reload", time=0.5),)
+    ),
+    "a holder that is cut short after the switch": Program(
+        (RELOADABLE_T, Part("w", target="t", stop_time=9)), (Call("reload", time=1),)
+    ),
+    "a queue that is closed after its worker has gone": Program(
+        (
+            Part("b", "queue", closes=True),
+            Part("g", "group", inner=(Part("v", source="b"),)),
+            Part("p", "graceful", target="b", count=4, item_time=0.5),
+        ),
+        (Call("sync", "v", 0.25), Call("sync", time=1.25)),
+    ),
+    "a worker that is down two levels below a restart": Program(
+        (subtree("i", subtree("h", CRASHES_ONCE, Part("x"))),), (Call("restart", "i", 0.5),)
+    ),
+    "a job that awaits its retry while its subtree restarts": Program(
+        (subtree("h", T, WRITER, HALF_A_JOB),), (Call("restart", "h", 0.5),)
+    ),
+    "an optional job that fails in a subtree": Program((T, WRITER, subtree("h", OPTIONAL_JOB))),
+    "an optional job that awaits its retry at a stop": Program(
+        (T, Part("q", "job", target="t", critical=False, restarts=True, fault="stop")),
+        (Call("stop", time=0.5),),
+    ),
+    "items that are left behind two clones": Program(
+        (WRITER, Part("x", source="t"), Part("w", source="t", clone="closed"),
+         Part("v", "job", target="t", item_time=4, in_line=False)),
+        (Call("stop", time=1),),
+    ),
+}  # fmt: skip
