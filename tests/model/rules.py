@@ -63,7 +63,12 @@ def check_the_block(stage):
             assert all(work.ended <= stage.unwound for works in book.values() for work in works)
 
     # Guarantee 8: the block raises what the report blames, and nothing else.
-    optional = [f.error for f in top.forwarded if f.service and not top.is_critical[f.service]]
+    optional = [
+        failure.error
+        for world in stage.worlds
+        for failure in world.forwarded
+        if failure.service and not world.is_critical[failure.service]
+    ]
     blamed = [e for e in report.errors if not any(e is other for other in optional)]
     interrupts = [e for e in leaves(raised) if isinstance(e, KeyboardInterrupt)]
     for error in blamed:

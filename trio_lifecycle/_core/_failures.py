@@ -82,7 +82,8 @@ def _tell_hosts(runner: Runner, error: BaseException) -> None:
     """They will not fail with it, but may have handed it the values that they hold."""
     for host in islice(runner.lineage(), 1, None):
         host.pass_to_providers(error)
-        if runner.aside is None:  # or else the caller of a change is told
+        # The caller of a change is told of its own errors, and that of abandoned work is too late.
+        if runner.aside is None and not runner.runtime.record.closed:
             host.runtime.record.tally.add_error(error)
 
 

@@ -237,7 +237,9 @@ def nothing_is_half_committed(facts):
                 continue  # what the run of a failed reload has done is not undone
             if outcome == "raised":
                 assert run.error not in facts.final or not is_last, why
-                assert not (is_one_piece and is_last and is_written_by(transaction, run)), why
+                is_retried = part.restarts and run is not facts.stage.runs[run.path][-1]
+                is_half = is_one_piece and is_written_by(transaction, run)
+                assert is_retried or not (is_half and is_last), why
             elif outcome == "returned":
                 assert not (part.main and run.cause and is_last), why
             else:
