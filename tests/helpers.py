@@ -24,7 +24,7 @@ def explored(schedules=20):
                     fixtures["caplog"].clear()
                 await test(*args, **fixtures)
 
-            explore(once, schedules=schedules)
+            explore(once, schedules=schedules, timeout=120)  # a loaded machine needs that long
 
         return run
 

@@ -358,4 +358,6 @@ def test_a_whole_program_names_the_error(kind, logs):
     assert (status, out) == (1, "top\nbottom\n"), err
     assert "NOT CLEAN" in err
     assert ("'culprit' failed" if logs == "default" else "error: culprit") in err
-    assert "do not look at me" not in err
+    # From 3.13 on, Python's own traceback says so when it cannot read an error's notes.
+    remark = "Ignored error getting __notes__: KeyError('do not look at me')"
+    assert "do not look at me" not in err.replace(remark, "")

@@ -25,7 +25,7 @@ def family(roots: Iterable[Task], skip: Container[Task] = ()) -> Iterator[tuple[
     while todo:
         task, depth = todo.pop()
         yield task, depth
-        children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+        children = [child for nursery in task.child_nurseries for child in _tasks_in(nursery)]
         children = [child for child in children if child not in skip]
         children.sort(key=lambda child: child.name, reverse=True)
         todo += [(child, depth + 1) for child in children]
@@ -96,3 +96,10 @@ def _own_frames(task: Task) -> list[traceback.FrameSummary]:
         and frame.filename != contextlib.__file__
         and (frame.filename.startswith(_SERVICES) or not frame.filename.startswith(_PACKAGE))
     ]
+
+
+def _tasks_in(nursery: trio.Nursery) -> Iterable[Task]:
+    try:
+        return nursery.child_tasks
+    except AttributeError:  # another thread can see a nursery that is still being made
+        return ()
