@@ -23,6 +23,7 @@ from .._health import _answer
 from .._observe._record import BODY
 from .._observe._status import render
 from .._rules._budget import Budget
+from .._rules._reachable import reachable
 from .._runtime._runtime import CURRENT, Owner, current_owners
 from . import _views
 from ._body import Body
@@ -193,7 +194,9 @@ class Controller:
         if not place.runner.has_value:
             raise Unavailable(f"{service.name!r} has no value: it is {place.state.value}")
         if trio.lowlevel.in_trio_task() and not self._insiders():
-            place.runner.run.is_lent = True
+            # What lies below stays held, even if this service is restarted meanwhile.
+            for each in reachable([place.runner], lambda each: each.held):
+                each.run.is_lent = True
         return cast(T, place.runner.value)
 
     @enable_ki_protection

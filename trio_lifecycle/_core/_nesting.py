@@ -105,8 +105,12 @@ class Nest:
         return inf if turn is None else now + max(turn.deadline - now, 0) * _SHARE
 
     def note_loss(self, loss: Loss) -> None:
+        guest = self._guest
+        # A tenant's first service only stands for its lock, and has no work to roll back.
+        is_gate = guest.is_evicted and loss.name == next(iter(guest.runtime.record.entries), None)
         host, loss = self._host, loss.inside(self._host.name)
-        host.interrupt_providers(loss)
+        if not is_gate:
+            host.interrupt_providers(loss)
         if not self._guest.is_evicted:
             host.runtime.record.note_loss(loss, host.aside)
 

@@ -161,7 +161,7 @@ class Standing:
         return self.spec.kind == "resource" and not self.run.is_subtree
 
     @property
-    def held(self) -> Iterable["Standing"]:
+    def held(self) -> Iterable[Self]:
         """Those whose values its latest run has."""
         return (self.run.held or self.providers).values()
 

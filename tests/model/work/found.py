@@ -42,6 +42,15 @@ FOUND = {
         (T, Part("q", "job", target="t", critical=False, restarts=True, fault="stop")),
         (Call("stop", time=0.5),),
     ),
+    "a body that fails after its session has restarted": Program(
+        (T, Part("s", "session", target="t"),
+         Part("<body>", "plain", target="s", item_time=3, fault="timer")),
+        (Call("restart", "s", 0.5),),
+    ),
+    "a shutdown while a leader takes the lock": Program(
+        (T, Part("i", "leader", inner=(Part("w", target="t"),)), subtree("h", Part("v")),
+         Part("<body>", "plain", target="b")),
+    ),
     "items that are left behind two clones": Program(
         (WRITER, Part("x", source="t"), Part("w", source="t", clone="closed"),
          Part("v", "job", target="t", item_time=4, in_line=False)),

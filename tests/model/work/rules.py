@@ -107,6 +107,10 @@ class Facts:
         if part.kind in (*HOSTS, "group"):
             if any(self.has_lost(f"{path}/{each.name}") for each in part.inner):
                 return True
+            # A host is a graceful service, which an exit from within may end in its turn.
+            errors = [run.error for run in self.runs if is_within(run.path, path) and run.error]
+            if not all(isinstance(error, Exception) for error in errors):
+                return True
             if part.is_main and any(run.outcome == "raised" for run in runs):
                 return True
         for run in runs:
@@ -267,7 +271,11 @@ def nothing_is_rolled_back_without_a_reason(facts):
                 assert failed, f"{transaction}, which is no holder's error"
                 movers = [run for run in failed if run.part.kind not in (*RESOURCES, *HOSTS)]
                 is_retried = any(run is not facts.stage.runs[run.path][-1] for run in movers)
-                is_plain = all(run.part.restarts and "/" not in run.path for run in movers)
+                # The run that a reload has replaced is never retried.
+                is_plain = all(
+                    run.part.restarts and not run.part.reloadable and "/" not in run.path
+                    for run in movers
+                )
                 assert not (is_retried and is_plain), f"{transaction}, though that was retried"
 
 
