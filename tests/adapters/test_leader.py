@@ -403,6 +403,8 @@ async def test_a_lost_lock_rolls_back_the_transaction_of_its_work(autojump_clock
         store.is_down = True
         store.lost.set()
         await trio.sleep(10)
+    if is_inside:  # the two are cancelled in one step, and so unwind in either order
+        log.sort(key=str)
     assert log == [("cancelled", 1), "rolled back"]
 
 

@@ -18,11 +18,11 @@ class Program:
     def __init__(self, at):
         self.points = itertools.count()
         self.at = at
-        self.struck = False
+        self.struck = self.ends_a_stop = False
 
     def point(self):
         if next(self.points) == self.at:
-            self.struck = True
+            self.struck, self.ends_a_stop = True, self.app.token.cancelled
             raise KeyboardInterrupt
 
     async def steps(self):
@@ -41,7 +41,7 @@ class Program:
 
     async def main(self):
         first, before = fake("first", stop_time=1), all_tasks()
-        app = tl.lifecycle(
+        self.app = app = tl.lifecycle(
             first,
             tl.job(self.steps),
             tl.resource(lambda: tl.lifecycle(tl.Service(self.service)), name="subtree"),
@@ -59,7 +59,7 @@ class Program:
         if app.report is None:  # it came before the block
             assert app.state is tl.State.NEW
             return
-        assert app.report.clean
+        assert app.report.clean != self.ends_a_stop
         assert first.times("returned") or not first.times("ready")
         assert all_tasks() == before
         assert not any(service.restarts for service in app.report.services.values())
