@@ -59,5 +59,13 @@ MUTANTS = [
            "adapters/servers/test_main exits_0"),
     Mutant("a second look before an eviction", "adapters/_listen/_server",
            "range(_STEPS_TO_PARSE)", "()", "adapters/servers/test_stalls just_been_read"),
+    Mutant("a held-up loop costs a client no linger", "adapters/_listen/_clock",
+           "self._lost += now - self._due", "pass", "adapters/servers/test_delays is_answered"),
+    Mutant("the linger for streams follows the handshake", "adapters/_asgi/_connection",
+           "max(self._leaving_since, self._ready_at)", "self._leaving_since",
+           "adapters/servers/test_delays slow_handshake"),
+    Mutant("a held-up loop costs a WebSocket no message", "adapters/_asgi/_websocket",
+           "server.clock.has_reached(quiet_at)", "trio.current_time() >= quiet_at",
+           "adapters/servers/test_delays crosses_the_close"),
 ]
 # fmt: on

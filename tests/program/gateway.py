@@ -15,6 +15,11 @@ from hypercorn import Config
 
 import trio_lifecycle as tl
 from trio_lifecycle.adapters import asgi_server
+from trio_lifecycle.adapters._listen import _server
+
+# On a loaded machine, the test's process may pause for longer than the usual linger. None of its
+# clients stays idle, so a long one costs no time.
+_server._LINGER = 15
 
 # The queues outlive their consumers, so a consumer that is replaced leaves no gap.
 queues = defaultdict(lambda: trio.open_memory_channel(inf))
@@ -85,7 +90,11 @@ async def announce(urls):
 
 
 config = Config.from_mapping(
-    bind="127.0.0.1:0", certfile="certificate.pem", keyfile="certificate.pem", errorlog=None
+    bind="127.0.0.1:0",
+    certfile="certificate.pem",
+    keyfile="certificate.pem",
+    errorlog=None,
+    keep_alive_timeout=60,
 )
 settings = tl.job(read_settings, reloadable=True)
 pool = tl.resource(open_pool, needs={"settings": settings}, reloadable=True)
@@ -100,4 +109,4 @@ if __name__ == "__main__":
         level=logging.INFO, format="@ %(levelname)s %(lifecycle_event)s %(message)s"
     )
     announcer = tl.job(announce, needs={"urls": server})
-    tl.run(settings, pool, tenants, follower, server, announcer, shutdown_timeout=20)
+    tl.run(settings, pool, tenants, follower, server, announcer, shutdown_timeout=60)

@@ -7,7 +7,9 @@ import trio
 
 from ..web import respond
 
-FLOOD = 256 * [bytes(2**16)]  # more than the kernel buffers for a client that does not read
+# More than the kernel buffers for a client that does not read. It has few parts, since each takes
+# passes of a loop that all cases share, even after its client has left, and the turn waits for it.
+FLOOD = 16 * [bytes(2**20)]
 
 
 def answer(token):

@@ -1,6 +1,7 @@
 """Nothing that one client does ends the server, or harms another."""
 
 import logging
+import os
 import signal
 import socket
 import struct
@@ -336,9 +337,13 @@ def test_out_of_descriptors_at_a_stop_every_client_is_answered(kind):
     program = SHORT_OF_DESCRIPTORS.replace("KIND", repr(kind))
     with child(program) as process, ExitStack() as stack:
         address = ("127.0.0.1", int(process.stdout.readline()))
+        # A client that had connected, and was slow to send, could rightly be closed to make room.
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
         clients = [stack.enter_context(socket.create_connection(address, 20)) for _ in range(40)]
         for sock in clients:
             sock.sendall(b"GET /livez HTTP/1.1\r\nhost: t\r\n\r\n")
+        process.send_signal(signal.SIGCONT)
         if kind != "probe_server":  # which may make room by closing idle connections
             expect(process, "none left")
         process.send_signal(signal.SIGTERM)

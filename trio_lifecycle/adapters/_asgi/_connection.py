@@ -1,7 +1,7 @@
 """One client's TCP connection: reading, writing, waiting for it, and closing without loss."""
 
 import ssl
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from math import inf
 
@@ -21,6 +21,29 @@ _LAST_READ = 0.1
 _GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
+class _Silent(trio.BrokenResourceError):
+    """The client has been silent for too long."""
+
+
+class _TimedStream(trio.abc.Stream):
+    """Puts the wait for a client beneath TLS, since a cancelled handshake cannot be resumed."""
+
+    def __init__(self, stream: trio.SocketStream, receive: Callable[[], Awaitable[bytes]]) -> None:
+        self._stream, self._receive = stream, receive
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self._receive()
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 class HttpConnection:
     """Carries bytes between a socket and the `Session` that speaks HTTP on it."""
 
@@ -28,6 +51,7 @@ class HttpConnection:
         self, site: Site, sock: trio.socket.SocketType, tls: ssl.SSLContext | None
     ) -> None:
         self._site = site
+        self._clock = site.server.clock
         self._socket = sock
         self._tls = tls
         self._tasks = Tasks(site)
@@ -36,7 +60,7 @@ class HttpConnection:
         self._unwritten: list[bytes] = []
         self._talking = trio.CancelScope()
         self._waiting = trio.CancelScope()  # around each wait for the client
-        self._opened_at = self._heard_at = trio.current_time()
+        self._opened_at = self._ready_at = self._heard_at = self._clock.now()
         self._quiet_since: float | None = self._opened_at
         self._leaving_since = inf
         self._last_read_for: float | None = None
@@ -128,12 +152,13 @@ class HttpConnection:
 
     def leave(self) -> None:
         """End the connection at the first moment when that is safe."""
-        self._leaving_since = min(self._leaving_since, trio.current_time())
+        self._leaving_since = min(self._leaving_since, self._clock.now())
         self.refresh()
 
     @property
     def takes_streams(self) -> bool:
-        return trio.current_time() < self._leaving_since + self._site.server.linger
+        since = max(self._leaving_since, self._ready_at)
+        return self._clock.now() < since + self._site.server.linger
 
     def refresh(self) -> None:
         """Take note that work may have begun or ended."""
@@ -141,10 +166,10 @@ class HttpConnection:
             if not self._session.is_idle:
                 self._quiet_since = None
             elif self._quiet_since is None:
-                self._quiet_since = trio.current_time()
+                self._quiet_since = self._clock.now()
                 if self._leaving_since < inf:
                     self._session.confirm_delivery()
-        self._waiting.deadline = self._deadline()
+        self._waiting.deadline = self._clock.to_trio(self._deadline())
 
     def has_hung_up(self) -> bool:
         """Tell whether the client has closed its end, without reading what it sent before."""
@@ -161,7 +186,7 @@ class HttpConnection:
                     return
                 await session.start()
                 while data := await self._receive():
-                    self._heard_at = trio.current_time()
+                    self._heard_at = self._clock.now()
                     await session.receive(data)
                 silent = data is None
                 half_closed = not silent
@@ -182,34 +207,45 @@ class HttpConnection:
         self._stream: trio.abc.Stream
         alpn = None
         try:
-            self._stream = trio.SocketStream(self._socket)
+            self._stream = self._plain = trio.SocketStream(self._socket)
             ends = self._socket.getpeername(), self._socket.getsockname()
         except OSError:  # it has left already
             return None
         if self._tls is not None:
+            timed = _TimedStream(self._plain, self._receive_from_socket)
             self._stream = secure = trio.SSLStream(
-                self._stream, self._tls, server_side=True, https_compatible=True
+                timed, self._tls, server_side=True, https_compatible=True
             )
-            with trio.CancelScope(deadline=self._deadline()) as self._waiting:
-                await secure.do_handshake()
-            if self._waiting.cancelled_caught:
+            try:
+                with trio.fail_after(self._site.config.ssl_handshake_timeout):
+                    await secure.do_handshake()
+            except (_Silent, trio.TooSlowError):
                 return None
             alpn = secure.selected_alpn_protocol()
-            self._quiet_since = self._heard_at = trio.current_time()
+            self._quiet_since = self._ready_at = self._heard_at = self._clock.now()
         client, server = (end[:2] if isinstance(end, tuple) else None for end in ends)
         self._session = Session(self, self._tasks, client, server, self._tls is not None, alpn)
         return self._session
 
     async def _receive(self) -> bytes | None:
         """Return the next bytes, or None if the client has been silent for too long."""
-        with trio.CancelScope(deadline=self._deadline()) as self._waiting:
+        try:
+            if self._tls is None:
+                return await self._receive_from_socket()
             return bytes(await self._stream.receive_some(_READ_SIZE))
+        except _Silent:
+            return None
+
+    async def _receive_from_socket(self) -> bytes:
+        while not self._clock.has_reached(deadline := self._deadline()):
+            with trio.CancelScope(deadline=self._clock.to_trio(deadline)) as self._waiting:
+                return await self._plain.receive_some(_READ_SIZE)
+        await trio.lowlevel.checkpoint()
         # It may be we who were slow. A client that trickles gets this favour only once.
         if self._last_read_for != self._quiet_since and self._socket.is_readable():
             self._last_read_for = self._quiet_since
-            with trio.move_on_after(_LAST_READ):
-                return bytes(await self._stream.receive_some(_READ_SIZE))
-        return None
+            return await self._plain.receive_some(_READ_SIZE)
+        raise _Silent
 
     def _deadline(self) -> float:
         config, linger = self._site.config, self._site.server.linger
@@ -232,20 +268,20 @@ class HttpConnection:
 
         Bytes that reach a closed socket bring a reset, which destroys what it has yet to read.
         """
-        now = trio.current_time()
+        now = self._clock.now()
         linger = self._site.server.linger
         self._quiet_since = now
         give_up_at = now + _LINGERS_AT_MOST * linger
         quiet_at = (self._heard_at if was_silent else now) + linger
         with self._socket, suppress(OSError, *_GONE):
             self._socket.shutdown(trio.socket.SHUT_WR)
-            while (now := trio.current_time()) < min(quiet_at, give_up_at) or (
+            while (now := self._clock.now()) < min(quiet_at, give_up_at) or (
                 self._is_awaiting_delivery()
             ):
-                with trio.move_on_at(max(min(quiet_at, give_up_at), now + _LAST_READ)):
+                with trio.move_on_after(max(min(quiet_at, give_up_at) - now, _LAST_READ)):
                     if not await self._socket.recv(_READ_SIZE):
                         return
-                    quiet_at = trio.current_time() + linger
+                    quiet_at = self._clock.now() + linger
 
     def _is_stalled(self) -> bool:
         if self._session is not None and self._session.lacks_credit:

@@ -40,7 +40,7 @@ class QuicSocket:
                 self._tasks.start_chore(self._read)
                 await server.draining.wait()
                 if self._session.has_clients:
-                    await trio.sleep(server.linger)
+                    await server.clock.sleep(server.linger)
                 await self._session.take_no_more()
                 # Hypercorn hands a whole response to QUIC at once, so only silence shows its end.
                 while self._tasks.exchanges or self._is_sending():  # noqa: ASYNC110
@@ -64,7 +64,8 @@ class QuicSocket:
         self._is_done = True
 
     def _is_sending(self) -> bool:
-        recently = trio.current_time() < self._last_payload_at + self._site.server.linger
+        server = self._site.server
+        recently = server.clock.now() < self._last_payload_at + server.linger
         return recently and self._session.has_clients
 
     async def _read(self) -> None:
@@ -80,6 +81,6 @@ class QuicSocket:
 
     async def _write(self, data: bytes, address: object) -> None:
         if len(data) > _BARE_DATAGRAM:
-            self._last_payload_at = trio.current_time()
+            self._last_payload_at = self._site.server.clock.now()
         with suppress(OSError, trio.BusyResourceError):  # to QUIC, that is one more lost packet
             await self._socket.sendto(data, address)  # type: ignore[call-overload]

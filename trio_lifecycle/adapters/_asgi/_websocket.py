@@ -79,12 +79,12 @@ class WebSocket(Exchange):
             self._said_goodbye = True
             await self._reply({"type": "websocket.close", "code": _GOING_AWAY})
         # The client's own close comes after all that it had sent.
-        quiet_at = trio.current_time() + self._site.server.linger
-        give_up_at = self._site.server.deadline
-        while self._last_message is None and (now := trio.current_time()) < give_up_at:
+        server = self._site.server
+        quiet_at = server.clock.now() + server.linger
+        while self._last_message is None and trio.current_time() < server.deadline:
             if self.is_full and self._last_read_at > -inf:
-                quiet_at = now + self._site.server.linger
-            if now >= quiet_at:
+                quiet_at = server.clock.now() + server.linger
+            if server.clock.has_reached(quiet_at):
                 break
             await trio.sleep(_POLL)
         self.disconnect()

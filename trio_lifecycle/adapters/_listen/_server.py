@@ -16,6 +16,7 @@ from ..._base import _forks
 from ..._core._inside import Inside
 from ..._data._service import Options
 from ._activation import activated
+from ._clock import ClientClock
 from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts
 from ._listeners import Claim, Listener
@@ -25,6 +26,8 @@ from ._traffic import note_request, traffic_of
 
 # How long a silent client gets to speak, once the server is draining.
 _LINGER = 0.5
+_TICKS_IN_A_LINGER = 10
+_SHORTEST_TICK = 0.005
 _ACCEPTS_AT_ONCE = 16
 _DRAINS_AT_ONCE = 32
 _TIME_FOR_A_BATCH = 0.003
@@ -47,7 +50,7 @@ class Connection(Protocol):
 
     @property
     def idle_since(self) -> float | None:
-        """Since when it has had no work in hand, or None."""
+        """Since when, on the server's clock, it has had no work in hand, or None."""
 
     async def run(self) -> None:
         """Serve the client. Errors are logged, and harm nobody else."""
@@ -73,6 +76,9 @@ class Server:
         self.losses: Counter[str] = Counter()
         self.draining = trio.Event()
         self.linger = _LINGER
+        #: Lingers are measured on this.
+        self.clock = ClientClock()
+        self._ticking = trio.CancelScope()
         #: When the connections that are left get cancelled.
         self.deadline = inf
         self._connections: set[Connection] = set()
@@ -130,6 +136,7 @@ class Server:
                     self._begin_draining(time_to_keep)
                     await self._see_clients_off(claim)
                 finally:
+                    self._ticking.cancel()
                     if self._watching is not None:
                         self._watching.cancel()
                     for connection in self._connections:
@@ -185,6 +192,8 @@ class Server:
         self.linger = min(_LINGER, left / 4)
         self.deadline = now + left - time_to_keep(left)
         self._nursery.cancel_scope.deadline = self.deadline
+        tick = max(self.linger / _TICKS_IN_A_LINGER, _SHORTEST_TICK)
+        self._ticking = self.clock.start(self._nursery, tick)
         self.draining.set()
         self._stalls.hurry(inf)
         self._nursery.start_soon(self._tell_connections, list(self._connections), name="draining")
@@ -252,12 +261,12 @@ class Server:
         for server in _SERVERS.get():
             server._stalls.hurry(SHORT_PATIENCE)
         patience = _EVICT_FOR_PROBES_AFTER if self.for_probes else _EVICT_AFTER
-        cutoff = trio.current_time() - patience
         idle = [
             (since, connection)
             for server in _SERVERS.get()
             for connection in server._connections
-            if (since := connection.idle_since) is not None and since <= cutoff
+            if (since := connection.idle_since) is not None
+            if server.clock.has_reached(since + patience)
         ]
         oldest = heapq.nsmallest(_EVICTIONS_AT_ONCE, idle, key=lambda each: each[0])
         # A request that has just been read from its socket does not show until it is parsed.
