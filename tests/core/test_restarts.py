@@ -8,7 +8,6 @@ import trio
 
 import trio_lifecycle as tl
 from trio_lifecycle import Backoff, Restart, ServiceState, Trigger
-from trio_lifecycle._data._backoff import delay
 from trio_lifecycle.testing import fake, sweep
 
 from ..helpers import explored, hang, logged, read_all, run_for, steady
@@ -22,12 +21,12 @@ def sick_at(*times, interval=1):
 
 
 def test_backoff_grows_to_its_cap_and_cannot_overflow():
-    assert [delay(DOUBLING, n) for n in (0, 1, 2, 4, 5, 10**9)] == [1, 2, 4, 16, 30, 30]
-    assert delay(Backoff(0, factor=10), 10**9) == 0
+    assert [DOUBLING.delay(n) for n in (0, 1, 2, 4, 5, 10**9)] == [1, 2, 4, 16, 30, 30]
+    assert Backoff(0, factor=10).delay(10**9) == 0
 
 
 def test_jitter_only_shortens():
-    delays = [delay(Backoff(10, jitter=0.2), 0) for _ in range(1000)]
+    delays = [Backoff(10, jitter=0.2).delay(0) for _ in range(1000)]
     assert 8 <= min(delays) < 8.5 < 9.5 < max(delays) <= 10
 
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from unittest.mock import patch
 
-from trio_lifecycle._core._runner import Runner
-from trio_lifecycle._core._turn import Turn
+from trio_lifecycle._engine._runner import Runner
+from trio_lifecycle._engine._turn import Turn
 from trio_lifecycle._rules._machine import TABLE
 from trio_lifecycle.testing import explore
 
@@ -65,8 +65,8 @@ def counting():
     real_cue, real_begin = Runner.cue, Turn.begin
 
     def cue(runner, cue):
-        if cue in TABLE[runner.phase]:
-            reached[f"{runner.phase.name} {cue.name}"] += 1
+        if cue in TABLE[phase := runner.machine.phase]:
+            reached[f"{phase.name} {cue.name}"] += 1
         real_cue(runner, cue)
 
     def begin(turn, *arguments):

@@ -6,7 +6,7 @@ import trio
 
 import trio_lifecycle as tl
 from trio_lifecycle._base._columns import columns
-from trio_lifecycle._core._snapshots import snapshot
+from trio_lifecycle._engine._views import snapshot
 from trio_lifecycle._observe._status import render
 from trio_lifecycle.testing import fake
 
@@ -62,7 +62,7 @@ async def test_it_shows_errors_checks_and_children_and_survives_json(autojump_cl
         unasked = app.status()
         await trio.sleep(10)
         await app.health()
-        text, data = app.status(), snapshot(app._supervisor)
+        text, data = app.status(), snapshot(app._lifecycle)
     assert "- check own has no result" in unasked
     assert lines(text)[3:] == [
         "parent running 10.0s 0 idle (test_status)",

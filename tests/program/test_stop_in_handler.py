@@ -17,8 +17,9 @@ async def test_a_handlers_stop_waits_for_the_loop(shape, autojump_clock):
     original = signal.signal(signal.SIGUSR1, handlers[shape])
     try:
         async with app:
+            waiter = app.token.scope()
             signal.raise_signal(signal.SIGUSR1)
-            at_once = app.token.cancelled
+            at_once = waiter.cancel_called
             await trio.sleep(1)
     finally:
         signal.signal(signal.SIGUSR1, original)

@@ -76,6 +76,12 @@ def function(what: str, fn: object) -> None:
     raise TypeError(f"{what} must be a function, not {fn!r}")
 
 
+def plain_function(what: str, fn: object) -> None:
+    function(what, fn)
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError(f"{what} cannot be awaited here: write `def`, and not `async def`")
+
+
 def name_for(fn: object, name: str | None) -> str:
     """Return `name`, or by default the function's."""
     if name is None:

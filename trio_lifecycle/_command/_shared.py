@@ -9,8 +9,8 @@ from typing import Any
 import trio
 
 from .. import Group, Service
+from .._base._traffic import Traffic
 from .._base._wire import Message
-from .._rules._traffic import Traffic
 from ..adapters._listen import Address, Lease
 from ..adapters._listen._sources import obtain
 

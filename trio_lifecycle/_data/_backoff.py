@@ -34,12 +34,12 @@ class Backoff:
         if not (isinstance(self.jitter, (int, float)) and 0 <= self.jitter <= 1):
             raise ValueError(f"jitter must be a fraction from 0 to 1, not {self.jitter!r}")
 
-
-def delay(backoff: Backoff, earlier_failures: int) -> float:
-    if backoff.initial == 0:
-        return 0.0
-    try:
-        full = min(backoff.initial * float(backoff.factor) ** earlier_failures, backoff.maximum)
-    except OverflowError:
-        full = backoff.maximum
-    return full * (1 - backoff.jitter * random.random())
+    def delay(self, earlier_failures: int) -> float:
+        """Return the delay for a failure that follows this many others in a row."""
+        if self.initial == 0:
+            return 0.0
+        try:
+            full = min(self.initial * float(self.factor) ** earlier_failures, self.maximum)
+        except OverflowError:
+            full = self.maximum
+        return full * (1 - self.jitter * random.random())

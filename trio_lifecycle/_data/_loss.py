@@ -20,5 +20,9 @@ class Loss(NamedTuple):
     #: Whether it leaves a batch unfinished.
     is_main: bool = False
 
+    def within(self, prefix: str) -> "Loss":
+        """Turn a whole path into the name that the lifecycle with this prefix knows."""
+        return self._replace(name=self.name.removeprefix(prefix))
+
     def inside(self, host: str) -> "Loss":
         return self._replace(name=f"{host}/{self.name}")

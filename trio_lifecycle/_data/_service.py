@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 from math import inf
-from operator import attrgetter
 from types import MappingProxyType
 from typing import (
     Any,
@@ -15,9 +17,11 @@ from typing import (
     Literal,
     NoReturn,
     Protocol,
+    Self,
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
     overload,
 )
 
@@ -51,6 +55,8 @@ class Options(TypedDict, total=False):
     restart: Restart | None
     checks: Iterable[Check]
     reloadable: bool
+    endless: bool
+    contains: Iterable[Service[Any]]
 
 
 # It is never changed, but `frozen` would triple the cost of making one.
@@ -79,8 +85,9 @@ class Spec:
     lives: Mapping[str, Service[Any]]
     #: Whether `start_timeout` was given, even as infinity.
     has_start_timeout: bool
-    #: If it is `main`, whether a stop leaves its work unfinished. A server has none to finish.
-    has_work_to_finish: bool = True
+    endless: bool
+    contains: tuple[Service[Any], ...]
+    is_group: bool = False
 
     @property
     def named(self) -> list[Service[Any]]:
@@ -88,13 +95,7 @@ class Spec:
         return [*self.needs.values(), *self.lives.values(), *(self.after or ())]
 
     def but(self, **changes: Any) -> Spec:
-        other = Spec(*_FIELDS(self))  # `dataclasses.replace` takes five times as long
-        for name, value in changes.items():
-            setattr(other, name, value)
-        return other
-
-
-_FIELDS = attrgetter(*Spec.__slots__)
+        return dataclasses.replace(self, **changes)
 
 
 # The shapes of `run` from which a type checker can tell a service's value.
@@ -136,6 +137,10 @@ class Service(Generic[T_co]):
         checks: Its health checks.
         reloadable: Whether a new run may start beside the old one, as in
             :meth:`Controller.reload`.
+        endless: It has no work to finish, as a server has none. So stopping it is no loss even
+            if it is ``main``.
+        contains: The services that it runs with :meth:`ServiceContext.subtree`. It waits for and
+            holds whatever they need from outside, and ``overrides`` reaches them.
     """
 
     __slots__ = ("_spec",)
@@ -152,12 +157,29 @@ class Service(Generic[T_co]):
     ) -> None: ...
 
     def __init__(self, run: Callable[..., Any], **options: Unpack[Options]) -> None:
-        self._spec: Spec = _specify("service", run, **options)
+        self._spec: Spec = _specify("service", take_needs(run, options), **options)
 
     @property
     def name(self) -> str:
         """Its name in logs, reports and health results."""
         return self._spec.name
+
+    @property
+    def options(self) -> Options:
+        """A copy of its options, with the defaults worked out."""
+        spec = self._spec
+        options = {key: getattr(spec, key) for key in Options.__annotations__}
+        options["needs"] = {**spec.needs, **{key: LiveNeed(s) for key, s in spec.lives.items()}}
+        if not spec.has_start_timeout:
+            del options["start_timeout"]
+        return cast(Options, options)
+
+    def replace(self, **options: Unpack[Options]) -> Self:
+        """Return a new service that differs from this one in these options."""
+        other = copy.copy(self)
+        spec = _specify(self._spec.kind, self._spec.fn, **(self.options | options))
+        other._spec = spec.but(is_group=self._spec.is_group)
+        return other
 
     def __repr__(self) -> str:
         return f"<Service {self.name!r}>"
@@ -183,6 +205,55 @@ class LiveNeed(Service[Any]):
         )
 
 
+class _Need:
+    """What `need` returns. It stands for a value until the service is described."""
+
+    def __init__(self, service: Service[Any]) -> None:
+        self._service = service
+
+    def __repr__(self) -> str:
+        return f"need({self._service!r})"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise TypeError(f"{self!r} is not the value, and so has no {name!r}: {_HOW_TO_NEED}")
+
+
+_HOW_TO_NEED = "give it to a service by keyword, as in Service(partial(work, db=need(db)))"
+
+
+def need(service: Service[T]) -> T:
+    """Stand for the value of ``service`` in a :func:`functools.partial`.
+
+    ``Service(partial(work, db=need(db)))`` means ``Service(work, needs={"db": db})``, and lets a
+    type checker see that the value fits the parameter. It takes ``live(db)`` too.
+    """
+    _arguments.instance("the argument of need()", service, Service)
+    return cast(T, _Need(service))
+
+
+def take_needs(fn: Callable[..., T], options: Options) -> Callable[..., T]:
+    """Move each :func:`need` of ``fn`` into ``options["needs"]``, and return ``fn`` without them.
+
+    An adapter that wraps a function of the user's calls this first.
+    """
+    if not isinstance(fn, partial):
+        return fn
+    if any(type(each) is _Need for each in fn.args):
+        raise TypeError(f"need() cannot be a positional argument: {_HOW_TO_NEED}")
+    inner = take_needs(fn.func, options)
+    found = {key: each._service for key, each in fn.keywords.items() if type(each) is _Need}
+    if not found and inner is fn.func:
+        return fn
+    given = _check_needs(options.get("needs", {}))
+    for key in found.keys() & given.keys():
+        raise TypeError(f"{key!r} is given by need() and in needs= too: keep one of them")
+    options["needs"] = {**given, **found}
+    rest = {key: each for key, each in fn.keywords.items() if key not in found}
+    return partial(inner, *fn.args, **rest)
+
+
 def resource(
     open: Callable[..., AbstractAsyncContextManager[T]], **options: Unpack[Options]
 ) -> Service[T]:
@@ -203,7 +274,7 @@ def resource(
             f"{_arguments.name_for(open, None)} is an async function, and resource() needs a "
             "context manager: await it inside an @asynccontextmanager function, or use job()"
         )
-    return _service(_specify("resource", open, **options))
+    return _service(_specify("resource", take_needs(open, options), **options))
 
 
 def job(fn: Callable[..., Awaitable[T]], **options: Unpack[Options]) -> Service[T]:
@@ -212,7 +283,7 @@ def job(fn: Callable[..., Awaitable[T]], **options: Unpack[Options]) -> Service[
     Once it has begun, it may finish in its turn to stop, unless it is ``main`` or has
     ``graceful=False``. If it does not, it is cut short. It takes the options of :class:`Service`.
     """
-    return _service(_specify("job", fn, **options))
+    return _service(_specify("job", take_needs(fn, options), **options))
 
 
 def _service(spec: Spec) -> Service[Any]:
@@ -238,6 +309,8 @@ def _specify(
     restart: Restart | None = None,
     checks: Iterable[Check] = (),
     reloadable: bool = False,
+    endless: bool = False,
+    contains: Iterable[Service[Any]] = (),
     **unknown: object,
 ) -> Spec:
     if unknown:
@@ -293,6 +366,10 @@ def _specify(
     stop_takes_value = stop is not None and _arguments.takes_value("stop", stop)
     if type(reloadable) is not bool:
         raise TypeError(f"reloadable must be True or False, not {reloadable!r}")
+    if type(endless) is not bool:
+        raise TypeError(f"endless must be True or False, not {endless!r}")
+    if contains != ():
+        contains = _check_contents(contains)
     lives = _NO_NEEDS
     if needs and any(isinstance(each, LiveNeed) for each in needs.values()):
         lives = {key: each.provider for key, each in needs.items() if isinstance(each, LiveNeed)}
@@ -300,8 +377,38 @@ def _specify(
     return Spec(
         kind, fn, name, needs, after, stop, graceful, start_timeout, stop_timeout,
         critical, main, restart, checks, takes_status, takes_token, stop_takes_value, reloadable,
-        lives, has_start_timeout,
+        lives, has_start_timeout, endless, contains,
     )  # fmt: skip
+
+
+def _check_contents(contains: Iterable[Service[Any]]) -> tuple[Service[Any], ...]:
+    """Find a mistake now, and not on the day that these services are first run."""
+    services = _arguments.several("contains", contains, Service)
+    names: set[str] = set()
+    later = set(services)
+    for service in services:
+        spec = service._spec
+        for other in later.intersection(spec.named):
+            raise not_listed_before(spec.name, other)
+        later.discard(service)
+        for name in spec.name, *(check.name for check in spec.checks):
+            if name in names:
+                raise duplicate_name(name)
+            names.add(name)
+    return services
+
+
+def not_listed_before(name: str, other: Service[Any]) -> ValueError:
+    return ValueError(
+        f"{name!r} waits for {other.name!r}, which is not listed before it: "
+        f"put {other.name!r} among the services, ahead of {name!r}"
+    )
+
+
+def duplicate_name(name: str) -> ValueError:
+    return ValueError(
+        f"duplicate name {name!r}: give each service and check its own, with name=..."
+    )
 
 
 def _check_needs(needs: Mapping[str, Service[Any]]) -> Mapping[str, Service[Any]]:
@@ -311,5 +418,7 @@ def _check_needs(needs: Mapping[str, Service[Any]]) -> Mapping[str, Service[Any]
             "to wait for a service without taking its value, write after=[db]"
         )
     for keyword, service in needs.items():
+        if isinstance(service, _Need):
+            raise TypeError(f"needs takes the service itself, and not {service!r}: {_HOW_TO_NEED}")
         _arguments.instance(f"needs[{keyword!r}]", service, Service)
     return dict(needs)

@@ -41,6 +41,16 @@ class ServiceState(Enum):
     ABANDONED = "abandoned"
 
 
+class ReloadState(Enum):
+    """Where a reload is."""
+
+    RELOADING = "reloading"
+    #: The new runs have taken over.
+    RELOADED = "reloaded"
+    #: The new runs are gone, and nothing has changed.
+    FAILED = "reload_failed"
+
+
 class Trigger(Enum):
     """What began a shutdown."""
 

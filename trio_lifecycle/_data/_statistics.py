@@ -4,19 +4,47 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ._check import CheckResult
-from ._states import ServiceState, State
+from ._states import ReloadState, ServiceState, State
 
 
 @dataclass(frozen=True)
 class Failure:
     """An error, as :meth:`Controller.errors` forwards it."""
 
-    #: The service's name, or ``None`` for the body.
+    #: The service's name, or ``None`` for the body, or for a reload that has timed out.
     service: str | None
     #: The original exception.
     error: BaseException
     #: Whether the service's restart policy gave it another run.
     will_restart: bool
+    #: Whether it has only failed a reload or a replacement, so that the old run goes on.
+    in_reload: bool = False
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Something that has happened, as :meth:`Controller.watch` passes it on.
+
+    Log records, events and errors are all made from these.
+    """
+
+    #: When, on Trio's clock.
+    time: float
+    #: The service's path from the lifecycle that is watched, or ``None`` for that lifecycle.
+    service: str | None
+    #: What it is: the ``lifecycle_event`` of its log record.
+    kind: str
+    #: The same for people, in words that follow the name.
+    text: str
+    #: The level at which it is logged, or 0 if it is not.
+    level: int
+    #: The new state, if it is a change of state.
+    state: ServiceState | State | ReloadState | None = None
+    error: BaseException | None = None
+    #: Which run it is about: ``current``, ``candidate``, ``retiring``, ``rejected`` or ``removed``.
+    role: str = "current"
+    #: How many subtrees lie between it and the lifecycle that is watched.
+    depth: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,7 +56,7 @@ class Event:
     #: The service's name, or ``None`` for the controller.
     service: str | None
     #: The new state.
-    state: ServiceState | State
+    state: ServiceState | State | ReloadState
     #: The error that led to it, if one did.
     error: BaseException | None = None
 

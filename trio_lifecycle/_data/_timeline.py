@@ -1,8 +1,10 @@
 """Drawing a report as text."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._base._columns import columns, fit
 from .._base._errors import describe
@@ -11,8 +13,8 @@ from ._loss import Kind
 from ._states import ServiceState
 from ._statistics import ServiceStatistics
 
-# A `Report`, which calls this module and so cannot be imported by it.
-Report = Any
+if TYPE_CHECKING:
+    from ._report import Report
 
 _WIDTH = 80
 _NAME = 18

@@ -108,15 +108,18 @@ class StopToken:
         """Say that the service had to drop work: this is logged, and the report is not clean."""
         self._owner.note_cut_short(text_of(why))
 
+    def _mark(self, cause: Shutdown, deadline: float) -> None:
+        """Have it read as fired, but wake nobody. This is safe in a signal handler."""
+        self._deadline = min(self._deadline, deadline)
+        self._cause = self._cause or cause
+
     def _fire(self, cause: Shutdown, deadline: float) -> None:
         """Fire it, or if it has fired, only bring its deadline forward."""
-        self._deadline = min(self._deadline, deadline)
-        if self._cause is not None:
-            return
-        self._cause = cause
+        self._mark(cause, deadline)
         if self._fired is not None:
             self._fired.set()
-        for scope in self._scopes or ():
+        scopes, self._scopes = self._scopes, None
+        for scope in scopes or ():
             scope.cancel("its stop token fired")
 
 

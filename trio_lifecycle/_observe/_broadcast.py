@@ -11,21 +11,30 @@ T = TypeVar("T")
 SUBSCRIBED: "weakref.WeakSet[trio.MemoryReceiveChannel[Any]]" = weakref.WeakSet()
 
 
+# Of the subscriptions that may have been dropped, this many are kept until they are full.
+_MAX_IN_DOUBT = 100
+
+
 class _Subscription(Generic[T]):
     def __init__(self, send: trio.MemorySendChannel[T], given: trio.MemoryReceiveChannel[T]):
         self.send = send
         # A receiving end of our own, with which to drop the oldest item.
         self.receive = given.clone()
         self._given = weakref.ref(given)
-        # Trio does not close a channel that is dropped. This shares the state of the one that we
-        # gave out, without keeping it alive, so that we can close it then. Its clones stay open.
-        self._twin = object.__new__(type(given))
-        self._twin.__dict__ = given.__dict__
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the one other open end may be the one that we gave out, which is gone.
+
+        Trio does not close a channel that is dropped, so it may as well be a clone of that one.
+        """
+        return self._given() is None and self.send.statistics().open_receive_channels == 2
+
+    @property
     def is_wanted(self) -> bool:
-        if self._given() is None:
-            self._twin.close()
-        return self.send.statistics().open_receive_channels > 1
+        now = self.send.statistics()
+        is_full = now.current_buffer_used == now.max_buffer_size
+        return now.open_receive_channels > 1 and not (is_full and self.is_in_doubt)
 
 
 class Broadcast(Generic[T]):
@@ -68,6 +77,10 @@ class Broadcast(Generic[T]):
             each.receive.close()
 
     def _forget_the_departed(self) -> None:
-        self.subscriptions = [each for each in self.subscriptions if each.is_wanted()]
+        departed = {each for each in self.subscriptions if not each.is_wanted}
+        departed.update([each for each in self.subscriptions if each.is_in_doubt][:-_MAX_IN_DOUBT])
+        for each in departed:
+            each.send.close()
+        self.subscriptions = [each for each in self.subscriptions if each not in departed]
         # Waiting until the list has doubled keeps many subscribers from costing their square.
         self._tidy_at = 2 * len(self.subscriptions) + 1

@@ -1,4 +1,1 @@
-"""Owning a process: its signals, its output, its exit status and the hard exit.
-
-All of this reaches a lifecycle through the controller's public methods, or through `Remote`.
-"""
+"""Owning a process: its signals, its output, its exit status and the hard exit."""

@@ -1,7 +1,7 @@
 """What the commands of the control socket do to a lifecycle in this process."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Any, TypedDict
 
 import trio
@@ -9,10 +9,10 @@ import trio
 from .._base._errors import describe, leaves
 from .._base._text import one_line, text_of
 from .._base._wire import VERSION
-from .._core._controller import Controller
-from .._core._snapshots import snapshot
-from .._data._loss import Loss
 from .._data._states import ServiceState
+from .._data._statistics import Fact
+from .._engine._controller import Controller
+from .._engine._views import snapshot
 
 # A wedged check must not keep the status from the one who is looking for it.
 _READINESS_WITHIN = 6.0
@@ -35,21 +35,27 @@ class Commands:
         ready = False
         with trio.move_on_after(_READINESS_WITHIN):
             ready = (await self.app.readiness()).healthy
-        lifecycle = snapshot(self.app._supervisor)
+        lifecycle = snapshot(self.app._lifecycle)
         status = {"version": VERSION, "pid": os.getpid(), "ready": ready}
         return {"ok": ready, "status": {**status, "lifecycle": lifecycle, "workers": []}}
 
     async def restart(self, name: str) -> Result:
-        with self.app._record.watching_losses() as lost:
-            await self.app.restart(name)
-        return _outcome(f"{name!r} has restarted", lost.losses)
+        return await self._outcome(self.app.restart(name), f"{name!r} has restarted")
 
     async def reload(self) -> Result:
-        if not self.app._remote.has_reloadable:
+        if not self.app._lifecycle.has_reloadable:
             return {"ok": False, "text": "nothing to reload: no service has reloadable=True"}
-        with self.app._record.watching_losses() as lost:
-            await self.app.reload()
-        return _outcome("reloaded", lost.losses)
+        return await self._outcome(self.app.reload(), "reloaded")
+
+    async def _outcome(self, change: Awaitable[None], done: str) -> Result:
+        lost: list[Fact] = []
+        with self.app.watch(lambda fact: lost.append(fact) if fact.kind == "cut_short" else None):
+            await change
+        done += "".join(
+            f", but {each.service!r} {each.text.splitlines()[0]}" for each in lost[:_NAMED]
+        )
+        more = f", and {len(lost) - _NAMED:,} more" if len(lost) > _NAMED else ""
+        return {"ok": not lost, "text": done + more}
 
     def stopped(self) -> Result:
         """Return the outcome of a stop, which must be over."""
@@ -63,20 +69,14 @@ class Commands:
         return one_line(", ".join(slow[:_NAMED]) + more)
 
     def _slow(self) -> Iterator[str]:
-        for runner in self.app._supervisor.services:
-            state = runner.place.state
+        for runner in self.app._lifecycle.services:
+            state = runner.entry.state
             if state in (ServiceState.STARTING, ServiceState.STOPPING, ServiceState.RESTARTING):
                 yield f"{runner.name!r} is {state.value}"
-            for other in runner.place.others:
+            for other in runner.entry.others:
                 if other.is_leaving or not other.is_up:
                     run = "old run is stopping" if other.is_leaving else "new run is starting"
                     yield f"{runner.name!r}: its {run}"
-
-
-def _outcome(done: str, losses: list[Loss]) -> Result:
-    lost = [f", but {loss.name!r} was cut short: {loss.why}" for loss in losses[:_NAMED]]
-    more = f", and {len(losses) - _NAMED:,} more" if len(losses) > _NAMED else ""
-    return {"ok": not losses, "text": done + "".join(lost) + more}
 
 
 def explain(error: BaseException) -> str:

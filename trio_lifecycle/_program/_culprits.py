@@ -6,15 +6,15 @@ import traceback
 from itertools import islice
 
 from .._base._stacks import stacks
-from .._core._remote import Remote
+from .._engine._lifecycle import Lifecycle
 
 _NAMED = 5
 
 
-def describe(remote: Remote) -> str:
+def describe(lifecycle: Lifecycle) -> str:
     """Return the stacks of the first few services and threads. The loop may still be running."""
     lines = ["trio_lifecycle: hard exit, since the shutdown budget is over\n"]
-    running = remote.still_running()
+    running = iter(lifecycle.shutdown.still_running())
     for name, tasks in islice(running, _NAMED):
         try:
             lines.append(f"{name!r} is still running:\n{stacks(tasks)}\n")

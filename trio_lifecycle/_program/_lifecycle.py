@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._base import _arguments
-from .._core._controller import Controller
 from .._data._check import Check
 from .._data._service import Service
+from .._engine._controller import Controller
 from .._rules._budget import DEFAULT_TIMEOUT, RESERVE
 from ._signals import Signals
 

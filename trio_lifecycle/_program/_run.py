@@ -12,12 +12,12 @@ from typing import Any, NoReturn, cast
 import trio
 
 from .._base._errors import is_a, leaves
-from .._core._controller import Controller
-from .._core._remote import Remote
 from .._data._check import Check
 from .._data._report import Report
 from .._data._service import Service
 from .._data._states import Trigger
+from .._engine._controller import Controller
+from .._engine._lifecycle import Lifecycle
 from . import _culprits, _output, _role
 from ._exit_hook import after_exit_handlers, before_threads_are_joined
 from ._lifecycle import lifecycle
@@ -59,8 +59,8 @@ def run(
     if (link := _role.take_link()) is not None:
         from ._worker import Worker  # only a worker needs this
 
-        main = partial(Worker(app, *link, app._supervisor.countdown.timeout).run, main)
-    ownership = _Ownership(app._remote, handler)
+        main = partial(Worker(app, *link, app._lifecycle.shutdown.timeout).run, main)
+    ownership = _Ownership(app._lifecycle, handler)
     try:
         ownership.take()
         with _output.log_lines():
@@ -105,10 +105,10 @@ class _Ownership:
     In between it belongs to the caller, who may catch our SystemExit and carry on.
     """
 
-    def __init__(self, remote: Remote, handler: Signals) -> None:
-        self._remote = remote
+    def __init__(self, lifecycle: Lifecycle, handler: Signals) -> None:
+        self._lifecycle = lifecycle
         self._handler = handler
-        self._watchdog = Watchdog(partial(_culprits.describe, remote))
+        self._watchdog = Watchdog(partial(_culprits.describe, lifecycle))
         self._pid = os.getpid()
         is_interactive = hasattr(sys, "ps1") or sys.flags.inspect or sys.flags.interactive
         self._is_ours = threading.current_thread() is threading.main_thread() and not is_interactive
@@ -116,9 +116,8 @@ class _Ownership:
     def take(self) -> None:
         if self._is_ours:
             self._watchdog.start()
-            self._remote.on_request = self._on_request
-            self._remote.on_deadline = self._on_deadline
-        self._handler.install(self._remote)
+            self._lifecycle.shutdown.on_deadline = self._on_deadline
+        self._handler.install(self._lifecycle)
 
     def hand_back(self) -> None:
         if self._is_ours:
@@ -132,14 +131,12 @@ class _Ownership:
             return
         _output.forgive_lost_readers()
         if not self._watchdog.is_late:
-            self._handler.install(self._remote)
+            self._handler.install(self._lifecycle)
             self._watchdog.resume()
         after_exit_handlers(self._handler.ignore)
 
-    def _on_request(self, seconds_left: float) -> None:
+    def _on_deadline(self, seconds_left: float, is_on_the_loop: bool) -> None:
         _output.forgive_lost_readers()
         self._watchdog.expect_within(seconds_left)
-
-    def _on_deadline(self, seconds_left: float) -> None:
-        self._on_request(seconds_left)
-        self._watchdog.set_backstop()
+        if is_on_the_loop:
+            self._watchdog.set_backstop()

@@ -8,14 +8,16 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import trio
 
-from .._core._remote import Remote
 from .._data._states import Shutdown, Trigger
+from .._data._unavailable import Unavailable
+from .._engine._changes._reload import TIMEOUT, request_reload
+from .._engine._lifecycle import Lifecycle
 
 # A terminal signals a whole process group, and wrappers forward what they get.
 _SAME_SIGNAL_WITHIN = 0.5
@@ -44,7 +46,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._received: set[int] = set()
         self._first_at: float | None = None
-        self._has_forced = False
+        self._has_forced = self._is_reload_due = False
         self._handling: set[int] = set()
         self._is_retired = False
 
@@ -62,20 +64,20 @@ class Signals:
                     "pass signals= to the outermost one only"
                 )
 
-    def install(self, remote: Remote) -> None:
+    def install(self, lifecycle: Lifecycle) -> None:
         if not self._numbers:
             return
         for other in _installed[::-1]:
             if other._is_retired and other is not self:
                 other.restore()
-        self._remote = remote
+        self._lifecycle = lifecycle
         self._clock = self._own_clock or trio.lowlevel.current_clock().current_time
         self._is_retired = False
         if self not in _installed:
             _installed.append(self)
         numbers: list[int] = [*self._numbers]
         # Under nohup it must not stop the program, but it may still ask for a reload.
-        free = (signal.SIG_DFL, signal.SIG_IGN) if remote.has_reloadable else (signal.SIG_DFL,)
+        free = (signal.SIG_DFL, signal.SIG_IGN) if lifecycle.has_reloadable else (signal.SIG_DFL,)
         if self._optional is not None and signal.getsignal(self._optional) in free:
             numbers.append(self._optional)
         for number in numbers:
@@ -116,13 +118,13 @@ class Signals:
             self._handling.discard(number)
 
     def _handle(self, number: int) -> None:
-        if number == self._optional and self._remote.has_reloadable and not self._is_retired:
-            self._remote.reload_soon()
+        if number == self._optional and self._may_reload and not self._is_retired:
+            self._reload_soon()
             return
         self._received.add(number)
         if self._first_at is None:
             self._first_at = self._clock()
-            self._remote.stop_soon(Shutdown(Trigger.SIGNAL, signal.Signals(number).name))
+            self._lifecycle.shutdown.request(Shutdown(Trigger.SIGNAL, signal.Signals(number).name))
         elif self._is_copy():
             pass
         elif self._is_retired:
@@ -132,7 +134,25 @@ class Signals:
         elif number != self._optional and not self._has_forced:
             self._has_forced = True
             name = signal.Signals(number).name
-            self._remote.force_soon(f"a second signal ({name}) ended the budget")
+            shutdown = self._lifecycle.shutdown
+            if shutdown.on_deadline is not None:
+                shutdown.on_deadline(0, False)
+            shutdown.call_soon(shutdown.force, f"a second signal ({name}) ended the budget")
+
+    @property
+    def _may_reload(self) -> bool:
+        return self._lifecycle.has_reloadable or bool(self._lifecycle.may_hide_reloadable)
+
+    def _reload_soon(self) -> None:
+        if self._lifecycle.nursery is not None and not self._is_reload_due:
+            self._is_reload_due = True
+            self._lifecycle.shutdown.call_soon(self._reload)
+
+    def _reload(self) -> None:
+        self._is_reload_due = False
+        with suppress(Unavailable):  # in a shutdown there is no point
+            request_reload(self._lifecycle, TIMEOUT)
+            self._lifecycle.agenda.settle()
 
     def _is_copy(self) -> bool:
         first_at = self._first_at

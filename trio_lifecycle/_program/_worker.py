@@ -18,8 +18,8 @@ from .._base import _forks
 from .._base._errors import leaves
 from .._base._log import log, logger
 from .._base._wire import BadMessage, Message, Questions, Wire
-from .._core._controller import Controller
 from .._data._states import State
+from .._engine._controller import Controller
 from . import _role
 from ._commands import Commands, Result, explain
 from ._output import STDERR
@@ -56,7 +56,6 @@ class Worker:
         self._changed = trio.Event()
         self._counts: memoryview | None = None
         self._connections = 0
-        self._traffic = app._supervisor.traffic
         self._is_telling_of_poll = False
 
     async def run(self, program: Callable[[], Awaitable[Any]]) -> Any:
@@ -72,7 +71,7 @@ class Worker:
         if welcome is None:
             return "the master has gone"
         self._settle_in(welcome)
-        _role.worker = self._traffic.master = self
+        _role.worker = self
         logger.addFilter(self._mark)
         try:
             async with trio.open_nursery() as self._nursery:
@@ -88,7 +87,7 @@ class Worker:
             return status
         finally:
             # The link stays open, since its end tells the master that this process has gone.
-            _role.worker = self._traffic.master = None
+            _role.worker = None
             logger.removeFilter(self._mark)
             self._socket.detach()
 
@@ -162,14 +161,14 @@ class Worker:
             with suppress(RuntimeError):  # the program is over
                 self._nursery.start_soon(tell)
 
-    async def silence_needed(self) -> float:
+    async def silence_needed(self, own_guess: float) -> float:
         """Ask the master, which alone knows why this worker got SIGTERM."""
         if self.is_replaced:
             return 0
         with trio.move_on_after(_ANSWER_WITHIN):
             answer = await self._questions.ask(type="traffic")
             return 0 if answer is None else float(answer["silence"])
-        return self._traffic.silence_needed(trio.current_time()) if self.is_last else 0
+        return own_guess if self.is_last else 0
 
     # The link
 

@@ -11,6 +11,11 @@ RESERVE = 1 / 5
 DEFAULT_TIMEOUT = 8.0
 
 
+def longest_delay(timeout: float) -> float:
+    """Return how much of a budget may go to waiting for the traffic to end."""
+    return 30.0 if timeout == inf else 3 / 8 * timeout
+
+
 class Budget:
     def __init__(self, now: float, deadline: float, levels: int) -> None:
         self._levels = levels

@@ -1,14 +1,11 @@
-"""The state machine of one service. The table at the end of this file is the whole of it.
+"""The state machine of one runner. All that decides what it does next is in this file.
 
-A service is always in one `Phase`. Whatever happens to it is put to the table as a `Cue`, and the
-table answers with the next phase and the `Action`s to carry out. A cue that a phase does not list
-changes nothing: a run that gets ready after it has been cancelled is still stopping.
+Whatever happens to a runner is put to `TABLE` as a `Cue`, which answers with the next `Phase` and
+the `Action`s to carry out. A cue that a phase does not list cannot happen, and raises. `Machine`
+holds the phase with the rest of the state, and says whether to launch and what a turn is for.
 
-The table does not know why a cue comes. Whether a failure is worth a restart (`RECALL`) or not
-(`GIVE_UP`) is for `Streak` to say, and when a turn comes is for `Wave`. `Runner` gives the cues
-and carries out the actions.
-
-Users see a coarser `ServiceState`, which `SHOWN` gives for each phase.
+Nothing here knows why a cue comes. Whether a failure is worth a restart (`RECALL`) or not
+(`GIVE_UP`) is for `Streak` to say, and when a turn comes is for `Wave`.
 """
 
 from enum import Enum, auto
@@ -18,7 +15,7 @@ from .._data._states import ServiceState
 
 
 class _Key(Enum):
-    __hash__ = object.__hash__  # Enum's own is slow, and each of these is a key in a table
+    __hash__ = object.__hash__  # these are keys of tables, and Enum's own hash is slow
 
 
 class Phase(_Key):
@@ -57,7 +54,7 @@ class Cue(_Key):
     LAUNCH = auto()  # a new run takes its first step
     READY = auto()  # the run has announced its value
     DONE = auto()  # a job or main service has returned
-    DONE_FOR_GOOD = auto()  # a main service has returned unasked, so a recall need not repeat it
+    DONE_FOR_GOOD = auto()  # a main service has returned unasked, so it need not run again
     ENDED = auto()  # neither its run nor its stop callback is left
     RECALL = auto()  # it must run again: it has failed, or a value that it holds is gone
     GIVE_UP = auto()  # it has failed, and gets no restart
@@ -74,9 +71,33 @@ class Action(_Key):
     GO_DOWN = auto()  # withdraw all three
     STOP_CHECKS = auto()
     BEGIN_TURN = auto()
-    NOTE_DOWN = auto()  # remember that it is down, so that a shutdown can count that as a loss
     COUNT_OUT = auto()  # if it is a main service, the lifecycle need wait for it no longer
     LET_GO = auto()  # close what it kept for a further run, such as its sockets
+
+
+class Role(_Key):
+    CANDIDATE = auto()  # it is being tried beside the current one, and nobody else sees it
+    CURRENT = auto()  # it has the service's value
+    RETIRING = auto()  # a candidate has taken its place
+    REJECTED = auto()  # it was a candidate, and never will be current
+    REMOVED = auto()  # it was current when its service left its group
+
+
+class Callback(Enum):
+    """When the stop callback is owed, for the last value that was announced."""
+
+    NOT_OWED = auto()
+    AT_ANY_TURN = auto()
+    AT_LAST_TURN = auto()  # that run has crashed, and a restart does not call back for it
+
+
+class LastTurn(Enum):
+    """How far its last turn has got. If it is retried in a shutdown, that spans several runs."""
+
+    TO_COME = auto()
+    BEGUN = auto()
+    CLOSING = auto()  # no further run could make good what has gone wrong
+    OVER = auto()
 
 
 class Move(NamedTuple):
@@ -95,14 +116,22 @@ _GIVES_UP_IN_RUN = _to(_P.DOOMED, _A.GO_DOWN, _A.COUNT_OUT)
 _GIVES_UP_IN_TURN = _to(_P.FAILING, _A.GO_DOWN, _A.COUNT_OUT)
 _FINISHES = _to(_P.FINISHING, _A.STOP_CHECKS, _A.COUNT_OUT)
 _RETURNS = _to(_P.RETURNED, _A.STOP_CHECKS, _A.LET_GO)
+_RECYCLES = _to(_P.RECYCLING, _A.BEGIN_TURN)
 _IS_ABANDONED = _to(_P.ABANDONED)
 
+_IN_GOOD_RUN = {
+    _C.DONE: _FINISHES,
+    _C.DONE_FOR_GOOD: _FINISHES,
+    _C.ENDED: _RETURNS,
+    _C.GIVE_UP: _GIVES_UP_IN_RUN,
+    _C.LAST_TURN: _to(_P.STOPPING, _A.BEGIN_TURN),
+}
 _STALE = {
     _C.DONE_FOR_GOOD: _FINISHES,
     _C.ENDED: _to(_P.DOWN),
     _C.GIVE_UP: _GIVES_UP_IN_RUN,
-    _C.TURN: _to(_P.RECYCLING, _A.NOTE_DOWN, _A.BEGIN_TURN),
-    _C.LAST_TURN: _to(_P.RECYCLING, _A.BEGIN_TURN),
+    _C.TURN: _RECYCLES,
+    _C.LAST_TURN: _RECYCLES,
 }
 
 TABLE: dict[Phase, dict[Cue, Move]] = {
@@ -114,25 +143,16 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
     _P.DOWN: {
         _C.LAUNCH: _to(_P.STARTING),
         _C.GIVE_UP: _GIVES_UP_AT_REST,
-        _C.TURN: _to(_P.RECYCLING, _A.NOTE_DOWN, _A.BEGIN_TURN),
-        _C.LAST_TURN: _to(_P.RECYCLING, _A.BEGIN_TURN),
+        _C.TURN: _RECYCLES,
+        _C.LAST_TURN: _RECYCLES,
         _C.CALL_OFF: _to(_P.RETURNED, _A.LET_GO),
     },
     _P.STARTING: {
+        **_IN_GOOD_RUN,
         _C.READY: _to(_P.RUNNING, _A.COME_UP),
-        _C.DONE: _FINISHES,
-        _C.ENDED: _RETURNS,
         _C.RECALL: _to(_P.STALE_STARTING, _A.GO_DOWN),
-        _C.GIVE_UP: _GIVES_UP_IN_RUN,
-        _C.LAST_TURN: _to(_P.STOPPING, _A.BEGIN_TURN),
     },
-    _P.RUNNING: {
-        _C.DONE: _FINISHES,
-        _C.ENDED: _RETURNS,
-        _C.RECALL: _to(_P.STALE_RUNNING, _A.GO_DOWN),
-        _C.GIVE_UP: _GIVES_UP_IN_RUN,
-        _C.LAST_TURN: _to(_P.STOPPING, _A.BEGIN_TURN),
-    },
+    _P.RUNNING: {**_IN_GOOD_RUN, _C.RECALL: _to(_P.STALE_RUNNING, _A.GO_DOWN)},
     _P.FINISHED: {
         _C.RECALL: _to(_P.DOWN, _A.GO_DOWN),
         _C.GIVE_UP: _GIVES_UP_AT_REST,
@@ -154,6 +174,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
     _P.STOPPING: {
         _C.RECALL: _to(_P.RECYCLING, _A.GO_DOWN),
         _C.DONE: _FINISHES,
+        _C.DONE_FOR_GOOD: _FINISHES,
         _C.ENDED: _to(_P.RETURNED, _A.LET_GO),
         _C.GIVE_UP: _GIVES_UP_IN_TURN,
         _C.OUT_OF_TIME: _IS_ABANDONED,
@@ -182,6 +203,23 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
     _P.ABANDONED: {_C.ENDED: _to(_P.ABANDONED, _A.LET_GO)},
 }
 
+_FATE_IS_SEALED = (_P.DOOMED, _P.FAILING, _P.ABANDONED)
+_TO_RUN_AGAIN = (_P.STALE_STARTING, _P.STALE_RUNNING, _P.RECYCLING)
+
+#: The cues that can come too late to change anything, and the phases in which they do.
+TOO_LATE: dict[Cue, tuple[Phase, ...]] = {
+    _C.READY: (_P.RECYCLING, _P.STOPPING, *_FATE_IS_SEALED),
+    _C.DONE: (*_TO_RUN_AGAIN, *_FATE_IS_SEALED),
+    _C.DONE_FOR_GOOD: _FATE_IS_SEALED,
+    _C.RECALL: (_P.PENDING, _P.DOWN, _P.FINISHING, *_TO_RUN_AGAIN),
+    _C.GIVE_UP: (_P.FAILED_CLOSING, *_FATE_IS_SEALED),
+    _C.TURN: (_P.FINISHED,),  # a main service has returned before the restart got to it
+    _C.OUT_OF_TIME: (_P.FAILED_CLOSING,),  # it goes on showing as failed
+}
+
+#: The role that a runner takes when it is told to leave.
+_ON_LEAVING = {Role.CANDIDATE: Role.REJECTED, Role.CURRENT: Role.REMOVED}
+
 SHOWN = {
     _P.PENDING: _S.PENDING,
     _P.DOWN: _S.RESTARTING,
@@ -203,6 +241,7 @@ SHOWN = {
     _P.ABANDONED: _S.ABANDONED,
 }
 
+TO_LAUNCH = frozenset({_P.PENDING, _P.DOWN})
 #: Others may take its value.
 UP = frozenset({_P.RUNNING, _P.FINISHED})
 #: A `Live` may give out its value, which nothing has begun to close.
@@ -210,6 +249,110 @@ IN_USE = frozenset({_P.STALE_RUNNING, *UP})
 #: It is up, or starting with values that are.
 IN_GOOD_STANDING = frozenset({_P.STARTING, *UP})
 GIVEN_UP = frozenset({_P.DOOMED, _P.FAILING, _P.FAILED_CLOSING, _P.FAILED})
+LEAVING = frozenset({Role.RETIRING, Role.REJECTED, Role.REMOVED})
+#: Its service shows its state, and goes by its restart policy.
+SHOWING = frozenset({Role.CURRENT, Role.REMOVED})
+#: Nobody has seen its value but other candidates.
+UNSEEN = frozenset({Role.CANDIDATE, Role.REJECTED})
+
+
+class Machine:
+    """The state of one runner. Only its own methods change it."""
+
+    def __init__(self, role: Role) -> None:
+        self.phase = Phase.PENDING
+        self.role = role
+        self.callback = Callback.NOT_OWED
+        self.last_turn = LastTurn.TO_COME
+        #: It has been taken down for a restart, and has not been ready since.
+        self.is_down = False
+
+    def move(self, cue: Cue) -> tuple[Action, ...]:
+        """Take a cue, and return what the runner must now do."""
+        move = TABLE[self.phase].get(cue)
+        if move is None:
+            if self.phase in TOO_LATE.get(cue, ()):
+                return ()
+            raise AssertionError(f"a runner that is {self.phase.name} cannot get {cue.name}")
+        self.phase, actions = move
+        if self.phase in UP:
+            self.is_down = False
+        elif cue is Cue.TURN and self.phase is Phase.RECYCLING:
+            self.is_down = True
+        elif cue is Cue.LAST_TURN:
+            self.begin_last_turn()
+        return actions
+
+    def take_over_from(self, old: "Machine") -> None:
+        if (self.role, old.role) != (Role.CANDIDATE, Role.CURRENT):
+            raise AssertionError(f"{self.role.name} cannot take over from {old.role.name}")
+        self.role, old.role = Role.CURRENT, Role.RETIRING
+
+    def leave(self) -> None:
+        self.role = _ON_LEAVING.get(self.role, self.role)
+
+    # The stop callback
+
+    def announce(self, *, has_callback: bool) -> None:
+        self.callback = Callback.AT_ANY_TURN if has_callback else Callback.NOT_OWED
+        if self.last_turn is LastTurn.BEGUN:
+            self.is_down = False
+
+    def crash(self) -> None:
+        if self.callback is Callback.AT_ANY_TURN:
+            self.callback = Callback.AT_LAST_TURN
+
+    def owes_callback(self, *, for_good: bool) -> bool:
+        if self.callback is Callback.AT_LAST_TURN:
+            return for_good
+        return self.callback is Callback.AT_ANY_TURN
+
+    def pay_callback(self) -> None:
+        self.callback = Callback.NOT_OWED
+
+    @property
+    def may_close(self) -> bool:
+        """Whether it has returned, and no callback can come any more."""
+        is_paid = self.callback is Callback.NOT_OWED or self.last_turn is LastTurn.OVER
+        return self.phase is Phase.RETURNED and is_paid
+
+    # Launches, and retries in a shutdown
+
+    def await_restart(self) -> None:
+        self.is_down = True
+
+    def begin_last_turn(self) -> None:
+        if self.last_turn is LastTurn.TO_COME:
+            self.last_turn = LastTurn.BEGUN
+
+    def end_retries(self) -> None:
+        if self.last_turn is not LastTurn.OVER:
+            self.last_turn = LastTurn.CLOSING
+
+    def end_last_turn(self) -> None:
+        self.last_turn = LastTurn.OVER
+
+    def may_retry(self, *, could_help: bool) -> bool:
+        """Tell whether one whose policy wants that gets another run, though it is meant to stop.
+
+        A run `could_help` if there is work and time for it.
+        """
+        if self.last_turn in (LastTurn.CLOSING, LastTurn.OVER):
+            return False
+        if self.phase is Phase.DOWN and self.callback is Callback.AT_ANY_TURN:
+            return False  # a job's last result has yet to be closed, and a new run would lose it
+        return could_help or self.last_turn is LastTurn.TO_COME  # until then, work may yet come
+
+    def may_launch(self, *, may_start: bool, may_restart: bool) -> bool:
+        """Tell whether the launch that it waits for is still to come."""
+        if self.phase is Phase.PENDING:
+            return may_start and self.role not in LEAVING
+        return self.phase is Phase.DOWN and may_restart
+
+    @property
+    def is_retrying(self) -> bool:
+        """Whether it is in its last turn with a run that is still starting after a restart."""
+        return self.phase is Phase.STOPPING and self.is_down
 
 
 def visible_moves() -> dict[ServiceState, set[ServiceState]]:

@@ -4,14 +4,26 @@ A service without `after` is *stacked*: it waits for everything listed before it
 spelled out as edges, whose number would be quadratic. Each node has a rank instead.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from .._data._states import Shutdown
-from ._reachable import reachable
+
+T = TypeVar("T")
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yield the starts and all that they lead to. Nothing is visited twice."""
+    todo = list(starts)
+    seen = set(todo)
+    while todo:
+        yield (each := todo.pop())
+        further = set(neighbours(each)) - seen
+        todo += further
+        seen |= further
 
 
 class Node:
@@ -41,8 +53,7 @@ class Order:
             depth = max(depth, other.depth + 1)
         self._count += 1
         if depth == self.levels:
-            # In a plain stack the two numbers are equal, and can be one object.
-            self.levels = self._count if depth + 1 == self._count else depth + 1
+            self.levels += 1
         return Node(self._count, is_stacked, named, depth)
 
 

@@ -1,14 +1,16 @@
 """Deciding whether a failed service gets another run, and after how long."""
 
 from .._base._errors import EXITS, is_a, leaves
-from .._data._backoff import delay
 from .._data._restart import Restart
+
+_TIME_TO_RESTART = 60.0
+_TIMES_THE_FIRST_START = 4
 
 
 class Streak:
     """One service's failures in a row, judged by its restart policy."""
 
-    __slots__ = ("_count", "_healthy_since", "backoff", "due_at", "policy")
+    __slots__ = ("_count", "_healthy_since", "backoff", "due_at", "first_start", "policy")
 
     def __init__(self, policy: Restart) -> None:
         self.policy = policy
@@ -17,6 +19,8 @@ class Streak:
         #: From a failure that is granted a restart until that launch, the seconds to wait.
         self.backoff: float | None = None
         self.due_at = 0.0
+        #: How long the service took to get ready for the first time.
+        self.first_start: float | None = None
 
     def covers(self, error: BaseException) -> bool:
         on = self.policy.on
@@ -40,10 +44,18 @@ class Streak:
         if self.backoff is None:  # a run that fails twice, say on its way out, counts once
             if self._count == self.policy.limit:
                 return None
-            self.backoff = delay(self.policy.backoff, self._count)
+            self.backoff = self.policy.backoff.delay(self._count)
             self._count += 1
         self.start_backoff(now)
         return self.backoff
+
+    def time_to_restart(self, last_attempt: float) -> float:
+        """Return how long a restarted run may take to get ready.
+
+        Until one has, the last attempt is the measure, so that a start that is merely long is done.
+        """
+        usual = last_attempt if self.first_start is None else self.first_start
+        return max(_TIME_TO_RESTART, _TIMES_THE_FIRST_START * usual)
 
     def start_backoff(self, now: float) -> None:
         self.due_at = now + (self.backoff or 0)

@@ -14,11 +14,11 @@ from .._base._call_back import call_back
 from .._base._errors import describe
 from .._base._log import log
 from .._base._text import one_line
-from .._data._backoff import Backoff, delay
+from .._data._backoff import Backoff
 from .._data._states import Trigger
 from .._data._token import StopToken
+from .._engine._context import ServiceContext, current_service
 from .._rules._deadlines import Deadlines
-from ._footing import Footing
 
 K = TypeVar("K", bound=Hashable)
 
@@ -53,6 +53,9 @@ class Timers(Generic[K]):
         self._by_hand = 0
         # During its last turn to stop, when that came.
         self._stopped_at: float | None = None
+        # The service that has run it last, and the moment up to which it owed the holds.
+        self._context: ServiceContext | None = None
+        self._owed_until: float | None = None
 
     def hold(self, key: K, deadline: float) -> None:
         """Wake ``key`` at ``deadline``, on Trio's clock, in place of any earlier hold on it."""
@@ -118,8 +121,10 @@ class Timers(Generic[K]):
         if self._live or self._by_hand:
             raise RuntimeError("these timers have a firer already: run() or fire_due() is live")
         self._live = True
-        if (footing := Footing.find()) is not None:
-            footing.note_run_again()
+        context = _own_service()
+        if context is not None and context is not self._context:
+            self._context = context
+            context.on_end(partial(self._count_at_end, context))
         until: AbstractContextManager[object] = stop_token.scope() if stop_token else nullcontext()
         try:
             task_status.started()
@@ -130,13 +135,13 @@ class Timers(Generic[K]):
                             await trio.sleep_forever()
                         await trio.lowlevel.checkpoint_if_cancelled()
                         self._fire(nursery)
-                if stop_token is not None and _is_for_good(stop_token, footing):
+                if stop_token is not None and _is_for_good(stop_token, context):
                     await self._finish(nursery, stop_token)
         finally:
             stopped_at, self._stopped_at = self._stopped_at, None
             self._live = False
             self._sleep = None
-            self._give_account(stop_token, footing, stopped_at)
+            self._give_account(stop_token, context, stopped_at)
 
     async def _finish(self, nursery: trio.Nursery, token: StopToken) -> None:
         """Wake what is overdue. Holds that fall due later are left, or this might never end."""
@@ -157,22 +162,24 @@ class Timers(Generic[K]):
                 await trio.sleep_forever()
 
     def _give_account(
-        self, token: StopToken | None, footing: Footing | None, stopped_at: float | None
+        self, token: StopToken | None, context: ServiceContext | None, stopped_at: float | None
     ) -> None:
         if left := len(self._idle) + len(self._retries):
-            name = None if footing is None else footing.name
+            name = None if context is None else context.name
             log(logging.INFO, name, "holds_left", "timers stopped with %d holds not fired", left)
-        if footing is not None and footing.is_last_run:
-            self._count_overdue(footing.leave_unfinished, stopped_at)
-        elif token is not None and _is_for_good(token, footing):
-            self._count_overdue(token.note_cut_short, stopped_at)
-        elif token is not None and token.cancelled and footing is not None:
-            footing.unless_run_again(partial(self._count_overdue, footing.leave_unfinished, None))
+        self._owed_until = stopped_at
+        is_by_hand = context is None and token is not None and _is_for_good(token, None)
+        if token is not None and is_by_hand and (why := self._overdue()):
+            token.note_cut_short(why)
 
-    def _count_overdue(self, note: Callable[[str], None], stopped_at: float | None) -> None:
-        if self._live:
-            return
-        moment = trio.current_time() if stopped_at is None else stopped_at
+    def _count_at_end(self, context: ServiceContext, host_is_back: bool) -> str | None:
+        if context is not self._context:  # another service has run it since
+            return None
+        self._context = None
+        return None if self._live or host_is_back else self._overdue()
+
+    def _overdue(self) -> str | None:
+        moment = trio.current_time() if self._owed_until is None else self._owed_until
         due = []
         while (deadline := self._idle.nearest()) <= moment:
             due.append((self._idle.pop(), deadline))
@@ -184,7 +191,8 @@ class Timers(Generic[K]):
                 if self._retries
                 else "give it time for their wakes, with a longer shutdown_timeout"
             )
-            note(f"it left {count} of its timers' holds overdue: {advice}")
+            return f"it left {count} of its timers' holds overdue: {advice}"
+        return None
 
     def _next_wake(self) -> float:
         return min(self._idle.nearest(), self._retries.nearest())
@@ -216,12 +224,12 @@ class Timers(Generic[K]):
         except Exception as error:
             text = "the wake of timer %r failed: %s"
             why = one_line(describe(error))
-            name = footing.name if (footing := Footing.find()) else None
+            name = context.name if (context := _own_service()) else None
             log(logging.WARNING, name, "wake_failed", text, key, why, error=error)
             if not self._overruled[key]:
                 failures = self._failures.get(key, 0)
                 self._failures[key] = failures + 1
-                self._waking.set(key, trio.current_time() + delay(self._backoff, failures))
+                self._waking.set(key, trio.current_time() + self._backoff.delay(failures))
         finally:
             del self._overruled[key]
             if (deadline := self._waking.get(key)) is not None:
@@ -230,12 +238,19 @@ class Timers(Generic[K]):
             self._aim()
 
 
-def _is_for_good(token: StopToken, footing: Footing | None) -> bool:
+def _own_service() -> ServiceContext | None:
+    try:
+        return current_service()
+    except RuntimeError:  # it may be run by hand, in any task
+        return None
+
+
+def _is_for_good(token: StopToken, context: ServiceContext | None) -> bool:
     """Tell whether the token has fired, and no further run is to be expected."""
     if token.cause is None:
         return False
-    if footing is not None and footing.is_last_run:
+    if context is not None and not context.will_run_again:
         return True
     # A host's restart can reach a subtree under any trigger.
-    is_hosts_restart = footing is not None and footing.shutting_down
+    is_hosts_restart = context is not None and context.shutting_down
     return token.cause.trigger is not Trigger.RESTART and not is_hosts_restart

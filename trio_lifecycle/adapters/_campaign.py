@@ -1,23 +1,26 @@
 """One run of a leader: stand by, lead, and stand by again, until its turn to stop."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import outcome
 import trio
 
+from .. import (
+    Backoff,
+    Controller,
+    Interrupted,
+    Service,
+    StopToken,
+    current_controller,
+    current_service,
+)
 from .._base._errors import describe, leaves
 from .._base._log import log
 from .._base._text import one_line
-from .._core._controller import Controller
-from .._core._inside import Inside
-from .._core._tenant import Tenant, keep_private
-from .._data._backoff import Backoff, delay
-from .._data._report import Interrupted
-from .._data._service import Service
-from .._data._token import StopToken
-from ._lock_support import checks, is_incurable, listener
+from ._lock_support import OwnLock, is_incurable, listener
 
 _BACKOFF = Backoff(0.25, maximum=2)
 # A lock need not say that it has reached its store. One that has not failed for this long has.
@@ -29,17 +32,19 @@ _CHECK_WITHIN = 2.0
 class Campaign:
     def __init__(
         self,
-        inside: Inside,
         turn: StopToken,
-        shutdown: StopToken,
-        make_holder: Callable[[], Controller],
-        make_subtree: Callable[[Service[Any]], Controller],
         lock: Service[Any],
+        services: Sequence[Service[Any]],
     ) -> None:
-        self._inside, self._turn, self._shutdown = inside, turn, shutdown
-        self._make_holder, self._make_subtree = make_holder, make_subtree
-        self._lock = lock
-        self._backoff = lock._spec.restart.backoff if lock._spec.restart else _BACKOFF
+        self._context, self._turn, self._shutdown = (
+            current_service(),
+            turn,
+            current_controller().token,
+        )
+        self._lock, self._services = lock, services
+        self._actual_lock, *self._actual_services = self._context.contents
+        restart = self._actual_lock.options["restart"]
+        self._backoff = restart.backoff if restart else _BACKOFF
         self._failures = 0
         self._trouble: str | None = None
         #: Whether the lock has worked in this run. From then on, any error may be a passing one.
@@ -50,17 +55,15 @@ class Campaign:
 
     @property
     def _is_over(self) -> bool:
-        return self._turn.cancelled or self._inside.shutting_down
+        return self._turn.cancelled or self._context.shutting_down
 
     async def check(self, start_timeout: float) -> None:
         """Try the store of one of our own locks, and raise an error that waiting cannot cure."""
-        # Searched and not looked up, since a user's function may not be hashable.
-        check = next((each for fn, each in checks.items() if fn is self._lock._spec.fn), None)
-        if check is None:
+        if not isinstance(self._actual_lock, OwnLock):
             return
         with trio.move_on_after(min(_CHECK_WITHIN, start_timeout / 2)):
             try:
-                await check()
+                await self._actual_lock.check()
             except Exception as error:
                 if is_incurable(error):
                     raise
@@ -68,87 +71,96 @@ class Campaign:
 
     async def run(self) -> None:
         with self._turn.scope():
-            await self._inside.until_trial_is_over()
+            await self._context.until_in_service()
         while not self._is_over:
             if await self._term():
                 return
             if self._fatal is not None:
                 raise self._fatal
             with self._turn.scope():
-                await trio.sleep(delay(self._backoff, max(self._failures - 1, 0)))
+                await trio.sleep(self._backoff.delay(max(self._failures - 1, 0)))
         await self._turn.wait()
 
     async def _term(self) -> bool:
         """Try for the lock once, and lead if it comes. Tell whether the services ended it."""
-        holder, taken = self._make_holder(), trio.Event()
+        lock_app, taken = self._lifecycle_of_the_lock(), trio.Event()
         self._lost = trio.Event()
-        keep_private(holder)
         result: outcome.Outcome[bool] = outcome.Value(False)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._hold, holder, taken)
+            nursery.start_soon(self._hold, lock_app, taken)
             try:
-                with self._turn.scope(), self._shutdown.scope(), holder.token.scope():
+                with self._turn.scope(), self._shutdown.scope(), lock_app.token.scope():
                     with trio.move_on_after(_REACHED_AFTER):
                         await taken.wait()
                     self.note_reached()
                     await taken.wait()
-                if taken.is_set() and not (self._is_over or holder.token.cancelled):
+                if taken.is_set() and not (self._is_over or lock_app.token.cancelled):
                     # Raised below, so that the nursery adds no group around the services' own.
-                    result = await outcome.acapture(self._lead, holder)
+                    result = await outcome.acapture(self._lead, lock_app)
             finally:
-                holder.stop()
+                lock_app.stop()
         return result.unwrap()
 
-    async def _hold(self, holder: Controller, taken: trio.Event) -> None:
+    async def _hold(self, lock_app: Controller, taken: trio.Event) -> None:
         listener.set(self)
         # Shielded, since only the end of the services may release the lock.
         with trio.CancelScope(shield=True):
             try:
-                async with holder:
+                async with lock_app:
                     taken.set()
-                    await holder.token.wait()
+                    await lock_app.token.wait()
             except Interrupted:
                 pass
             except Exception as group:
                 self._note_failure(next(leaves(group)), was_taken=taken.is_set())
-            await holder.wait_unwound()
+            await lock_app.wait_unwound()
 
-    async def _lead(self, holder: Controller) -> bool:
-        value = holder.value(self._lock)
+    def _lifecycle_of_the_lock(self) -> Controller:
+        # A lock that restarted by itself would be lost and taken again behind the leader's back.
+        restart = self._actual_lock.options["restart"]
+        restart = restart and replace(restart, limit=0)
+        lock = self._actual_lock.replace(restart=restart, critical=True, main=False)
+        return self._context.subtree(self._lock, overrides={self._lock: lock}, hidden=True)
 
-        async def gate(task_status: trio.TaskStatus[object]) -> None:
-            # The trigger may fall in the few steps between taking the lock and this.
-            if self._is_over:
-                tenant.evict("the shutdown came first")
-            else:
-                self._log(logging.INFO, "leading", "has the lock, and leads")
-                task_status.started(value)
+    def _subtree(self, value: object) -> Controller:
+        """Make a lifecycle of the services, with one in the lock's place that only has its value.
+
+        That one stops last and at once, so its share of the budget is left for the release.
+        """
+
+        async def offer(task_status: trio.TaskStatus[object]) -> None:
+            task_status.started(value)
             await trio.sleep_forever()
 
-        async def watch() -> None:
-            with holder.token.scope():
-                await self._turn.wait()
-                assert self._turn.cause is not None
-                tenant.stop(self._turn.cause)
-                await trio.sleep_forever()
-            tenant.evict("the lock was lost")
+        overrides: dict[Service[Any], Service[Any]] = {self._lock: Service(offer)}
+        for service, actual in zip(self._services, self._actual_services, strict=True):
+            if (after := actual.options["after"]) is not None:
+                overrides[service] = actual.replace(after=(self._lock, *after))
+        return self._context.subtree(self._lock, *self._services, overrides=overrides)
+
+    async def _lead(self, lock_app: Controller) -> bool:
+        subtree, is_lost = self._subtree(lock_app.value(self._lock)), False
 
         async def heed_loss() -> None:
-            await self._lost.wait()
-            tenant.evict("the lock was lost")
+            nonlocal is_lost
+            with watching, lock_app.token.scope():
+                await self._lost.wait()
+            if not watching.cancel_called:
+                is_lost = True
+                subtree.abort("the lock was lost")
 
-        subtree = self._make_subtree(Service(gate))
-        tenant = Tenant(subtree)
+        self._log(logging.INFO, "leading", "has the lock, and leads")
+        # Shielded, since services that are slow to stop must not outlast the lock either.
+        watching = trio.CancelScope(shield=True)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch)
             nursery.start_soon(heed_loss)
             result = await outcome.acapture(subtree.run)
             # Work that ignores cancellation keeps the lock, and keeps a second copy from starting.
             with trio.CancelScope(shield=True):
                 await subtree.wait_unwound()
-            nursery.cancel_scope.cancel()
+            watching.cancel()
         result.unwrap()
-        return not tenant.is_evicted
+        return not is_lost
 
     def note_lost(self, error: Exception) -> None:
         self._note_failure(error, was_taken=True)
@@ -159,7 +171,7 @@ class Campaign:
         if self._trouble is not None:
             self._log(logging.INFO, "lock_reached", "can reach its lock again")
         self._failures, self._trouble = 0, None
-        self._inside.set_trouble(None)
+        self._context.degrade(None)
 
     def _note_failure(self, error: BaseException, *, was_taken: bool) -> None:
         why = one_line(describe(error))
@@ -174,7 +186,7 @@ class Campaign:
         if self._trouble is None:  # one line for each outage, however long
             self._log(logging.WARNING, "lock_unreachable", f"cannot reach its lock: {why}", error)
         self._trouble = f"its lock cannot be reached: {why}"
-        self._inside.set_trouble(self._trouble)
+        self._context.degrade(self._trouble)
 
     def _log(self, level: int, event: str, text: str, error: BaseException | None = None) -> None:
-        log(level, self._inside.name, event, "%r %s", self._inside.name, text, error=error)
+        log(level, self._context.name, event, "%r %s", self._context.name, text, error=error)

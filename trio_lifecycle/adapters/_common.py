@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, NoReturn
 
-from .._data._service import Options
+from .. import Options
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -8,9 +8,8 @@ from typing import Any, Unpack
 
 import trio
 
-from .. import Controller, Service, StopToken, current_controller
+from .. import Controller, Options, Service, StopToken, current_controller
 from .._base._wire import BadMessage, Message, Wire, encode
-from .._data._service import Options
 from .._program import _role
 from .._program._commands import Commands, Result, explain
 from ._common import named
@@ -61,7 +60,7 @@ def serve_commands(
             return
         commands = commands_for(current_controller())
         server = Server(stop_token, for_probes=True)
-        claim = await Claim.make(server.inside, wanted)
+        claim = await Claim.make(server.context, wanted)
         task_status.started()
         await server.serve(claim, lambda _, sock: _Connection(commands, server, sock))
 

@@ -14,10 +14,10 @@ from typing import Unpack
 
 import trio
 
+from .. import Options, Service
 from .._base import _forks
-from .._data._service import Options, Service
 from ._common import named
-from ._lock_support import checks, in_own_thread, incurable, note_reached, step_down
+from ._lock_support import OwnLock, in_own_thread, incurable, note_reached, step_down
 
 # `flock` cannot be awaited, and a thread that waited for it could not be cancelled.
 _POLL = 0.1
@@ -57,8 +57,9 @@ def file_lock(path: str | os.PathLike[str], **options: Unpack[Options]) -> Servi
     async def hold(task_status: trio.TaskStatus[int]) -> None:
         await file.hold(task_status)
 
-    checks[hold] = file.check
-    return Service(hold, **options)
+    lock = OwnLock(hold, **options)
+    lock.check = file.check
+    return lock
 
 
 class _LockFile:

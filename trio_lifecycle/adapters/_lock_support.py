@@ -3,17 +3,21 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import NoReturn, Protocol, TypeVar
-from weakref import WeakKeyDictionary
 
 import trio
+
+from .. import Service
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
 
 Check = Callable[[], Awaitable[None]]
 
-#: For the function of a lock: one that tries its store, and neither takes the lock nor waits.
-checks: WeakKeyDictionary[Callable[..., object], Check] = WeakKeyDictionary()
+
+class OwnLock(Service[int]):
+    """A lock of ours, which can try its store without taking the lock or waiting for it."""
+
+    check: Check
 
 
 class Listener(Protocol):

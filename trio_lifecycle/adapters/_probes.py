@@ -6,9 +6,8 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Service, StopToken, current_controller
+from .. import Controller, Options, Service, StopToken, current_controller
 from .._base import _arguments
-from .._data._service import Options
 from .._program import _role
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
@@ -38,7 +37,7 @@ def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
             return 404, {"error": f"not found; there are {', '.join(views)}"}
         if scope["method"] not in ("GET", "HEAD"):
             return 405, {"error": "use GET or HEAD"}
-        note_probe(controller, is_for_readiness=path == "/readyz")
+        note_probe(is_for_readiness=path == "/readyz")
         health = await view()
         if _role.worker is not None and _role.worker.is_replaced:
             # Its successors are in service, and the one who asks cannot tell them from it.

@@ -10,11 +10,9 @@ from weakref import WeakKeyDictionary
 
 import trio
 
-from .. import Service, StopToken
+from .. import Options, Service, StopToken, current_service
 from .._base import _arguments
 from .._base._call_back import call_back
-from .._core._inside import Inside
-from .._data._service import Options
 from ._common import named
 from ._process_group import POLL, TIME_TO_KILL, Group, open_group
 from ._process_output import Output, Redirect
@@ -104,7 +102,7 @@ def process(
                         await child.wait()
                 finally:
                     unasked = child.poll() is not None
-                    stopping = stop_token.cancelled or Inside().shutting_down
+                    stopping = stop_token.cancelled or current_service().shutting_down
                     out.make_room()
                     # A leader that has gone by itself can no longer stop its workers.
                     group.ask_to_stop(whole=signal_group or unasked)

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
+from .. import Options, Service, current_service
 from .._base import _arguments
 from .._base._errors import describe
 from .._base._log import log
 from .._base._text import one_line
-from .._core._inside import Inside
-from .._data._service import Options, Service
 from ._common import named
-from ._lock_support import checks, note_reached
+from ._lock_support import OwnLock, note_reached
 from ._redis_scripts import CHECK, RELEASE, RENEW, TAKE
 from ._redis_url import checked
 
@@ -58,8 +57,9 @@ def redis_lock(url: str, key: str, *, ttl: float = 15, **options: Unpack[Options
     async def hold(task_status: trio.TaskStatus[int]) -> None:
         await Link.run(settings, lambda link: _Lease(store, link).hold(task_status))
 
-    checks[hold] = partial(Link.run, settings, lambda link: _Lease(store, link).check())
-    return Service(hold, **options)
+    lock = OwnLock(hold, **options)
+    lock.check = partial(Link.run, settings, lambda link: _Lease(store, link).check())
+    return lock
 
 
 @dataclass
@@ -102,7 +102,14 @@ class _Lease:
                 return int(number), sent_at
             if wait:
                 text = "nobody takes the lock %r for %.3gs: Redis is new to it, or may have lost it"
-                log(logging.INFO, Inside().name, "lock_waiting", text, store.key, wait / 1000)
+                log(
+                    logging.INFO,
+                    current_service().name,
+                    "lock_waiting",
+                    text,
+                    store.key,
+                    wait / 1000,
+                )
             note_reached()
             await trio.sleep(_POLL)
 
@@ -137,7 +144,7 @@ class _Lease:
                 except Exception as error:
                     why = one_line(describe(error))
         text = "the lock %r may stay taken until it runs out: %s"
-        log(logging.INFO, Inside().name, "lock_not_released", text, self._store.key, why)
+        log(logging.INFO, current_service().name, "lock_not_released", text, self._store.key, why)
 
     async def _run(self, script: str, within: float) -> Any:
         store = self._store

@@ -12,17 +12,28 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Service, Shutdown, State, StopToken, Trigger, current_controller
+from .. import (
+    Controller,
+    Fact,
+    Options,
+    ReloadState,
+    Service,
+    ServiceState,
+    Shutdown,
+    State,
+    StopToken,
+    Trigger,
+    current_controller,
+)
 from .._base._errors import describe, leaves
 from .._base._forks import keep_from_children, no_fork, release
 from .._base._text import one_line
-from .._core._inside import Inside
-from .._data._service import Options
 from ._common import named
 
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 _MAX_STATUS = 200
+_TROUBLE = (ServiceState.RESTARTING, ServiceState.FAILED)
 _ANNOUNCEMENTS = {State.RUNNING: "READY=1", State.STOPPING: "STOPPING=1"}
 # These pass by themselves. Any other error means that nobody is listening.
 _SHORTAGES = (errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
@@ -52,16 +63,11 @@ def systemd(**options: Unpack[Options]) -> Service[None]:
             await stop_token.wait()
             return
         app = current_controller()
-        inside = Inside()
-        notifier = _Notifier(app, inside)
+        notifier = _Notifier(app)
         # Out of the environment while we run, so that no child speaks in our name.
         taken = {key: os.environ.pop(key) for key in VARIABLES if key in os.environ}
         try:
-            with (
-                inside.watching_reloads(notifier.on_reload),
-                inside.watching_removals(notifier.wake),
-                stop_token.scope(),
-            ):
+            with app.watch(notifier.on_fact), stop_token.scope():
                 await notifier.follow()
         finally:
             os.environ.update(taken)
@@ -80,9 +86,14 @@ def systemd(**options: Unpack[Options]) -> Service[None]:
 
 
 class _Notifier:
-    def __init__(self, app: Controller, inside: Inside) -> None:
+    def __init__(self, app: Controller) -> None:
         self._app = app
-        self._inside = inside
+        #: The services that have gone down, and have not been ready since.
+        self._troubled = {
+            name: each.state
+            for name, each in app.statistics().services.items()
+            if each.state in _TROUBLE
+        }
         self._watchdog = _watchdog_seconds()
         self._next_ping = trio.current_time() if self._watchdog < inf else inf
         self._next_retry = inf
@@ -107,7 +118,20 @@ class _Notifier:
                 with trio.move_on_at(min(self._next_ping, self._next_retry)) as self._sleep:
                     await events.receive()
 
-    def on_reload(self, begins: bool, error: BaseException | None) -> None:
+    def on_fact(self, fact: Fact) -> None:
+        if fact.depth or fact.role not in ("current", "removed"):
+            return
+        if isinstance(fact.state, ReloadState):
+            self._on_reload(fact.state is ReloadState.RELOADING, fact.error)
+        elif fact.service is None:
+            pass
+        elif isinstance(fact.state, ServiceState) and fact.state in _TROUBLE:
+            self._troubled[fact.service] = fact.state
+        elif fact.kind == "forgotten" or fact.state not in (None, ServiceState.STARTING):
+            self._troubled.pop(fact.service, None)
+            self.wake()
+
+    def _on_reload(self, begins: bool, error: BaseException | None) -> None:
         """Announce a reload at once, since it may be over before our task next runs."""
         self.update()
         if begins:
@@ -173,7 +197,7 @@ class _Notifier:
         status = self._app.state.value + (
             f": {_without_secrets(cause)}" if cause else self._reload_status
         )
-        for name, state in self._inside.troubled():
+        for name, state in self._troubled.items():
             if len(status) >= _MAX_STATUS:
                 break
             status += f"; {name} is {state.value}"

@@ -6,9 +6,8 @@ from typing import Unpack
 
 import trio
 
-from .. import Service, StopToken
+from .. import Options, Service, StopToken
 from .._base import _arguments
-from .._data._service import Options
 from ._common import check_port, named
 from ._listen import STALLED, Claim, Server, Wait, _kernel, resolve_all, server_service
 
@@ -40,7 +39,7 @@ def tcp_server(
             needs["stop_token"] = stop_token
         handle = partial(handler, **needs)
         server = Server(stop_token)
-        claim = await Claim.make(server.inside, partial(resolve_all, host, port))
+        claim = await Claim.make(server.context, partial(resolve_all, host, port))
         sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in claim.addresses]
         task_status.started([trio.SocketListener(sock) for sock in sockets])
         try:

@@ -11,10 +11,9 @@ from typing import Unpack
 import outcome
 import trio
 
-from .. import Service, StopToken
+from .. import Options, Service, StopToken
 from .._base import _arguments
 from .._base._log import log
-from .._data._service import Options
 from ._common import named
 
 

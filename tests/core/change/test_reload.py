@@ -10,8 +10,7 @@ import trio
 
 import trio_lifecycle as tl
 from trio_lifecycle import Trigger
-from trio_lifecycle._core._inside import Inside
-from trio_lifecycle._core._remote import Remote
+from trio_lifecycle._program._signals import Signals
 
 from ...helpers import explored, logged, steady
 from .parts import calls, handle, now, numbered, outcome, reader, states, subtree
@@ -292,7 +291,11 @@ async def test_an_adapter_can_watch_reloads():
     seen = []
 
     async def watcher():
-        with Inside().watching_reloads(lambda *news: seen.append(news)):
+        def note(fact):
+            if isinstance(fact.state, tl.ReloadState):
+                seen.append((fact.state is tl.ReloadState.RELOADING, fact.error))
+
+        with tl.current_controller().watch(note):
             await trio.sleep(1)
         await trio.sleep_forever()
 
@@ -455,10 +458,10 @@ async def test_a_new_run_can_wait_for_the_switch():
     seen = []
 
     async def server():
-        inside = Inside()
-        before = inside.is_on_trial, inside.is_in_service
-        await inside.until_trial_is_over()
-        seen.append((before, now(), inside.is_on_trial, inside.is_in_service))
+        inside = tl.current_service()
+        before = inside.is_candidate, inside.in_service
+        await inside.until_in_service()
+        seen.append((before, now(), inside.is_candidate, inside.in_service))
         await trio.sleep_forever()
 
     later = numbered("later", start=1, bad={2}, reloadable=True)
@@ -514,7 +517,7 @@ async def test_an_old_run_is_forgotten_when_its_stop_had_no_deadline(autojump_cl
 async def test_a_stop_signal_that_cuts_into_the_handler_of_sighup_is_not_lost(
     autojump_clock, monkeypatch
 ):
-    monkeypatch.setattr(Remote, "reload_soon", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Signals, "_reload_soon", lambda _: signal.raise_signal(signal.SIGTERM))
     async with tl.lifecycle(numbered("a", reloadable=True), signals=True) as app:
         signal.raise_signal(signal.SIGHUP)
         with trio.move_on_after(10):

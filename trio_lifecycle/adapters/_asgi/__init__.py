@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import trio
 
-from ... import Service, StopToken
+from ... import Options, Service, StopToken
 from ..._base import _arguments
 from ..._base._call_back import call_back
-from ..._data._service import Options
 from .._common import AsgiApp, named
 from .._listen import Server, server_service
 

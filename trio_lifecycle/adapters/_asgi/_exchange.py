@@ -173,7 +173,7 @@ class Exchange(ABC):
         return not self.is_running
 
     def _cancel_pusher(self, kind: str) -> None:
-        name = self._site.server.inside.name
+        name = self._site.server.context.name
         text = "%r cancelled %s handler that had nobody left to send to"
         event = "websocket_cancelled" if self._scope["type"] == "websocket" else "stream_cancelled"
         log(logging.INFO, name, event, text, name, kind)

@@ -70,7 +70,7 @@ class Lifespan:
 
     def _do_without(self, error: Exception) -> None:
         """ASGI has an app say in this way that it has no lifespan, but it may as well be a bug."""
-        name = self._site.server.inside.name
+        name = self._site.server.context.name
         text = (
             "%r serves without a lifespan, as ASGI asks when the app raises at its start: %s; "
             "to fail the start instead, the app must send lifespan.startup.failed"
@@ -97,4 +97,4 @@ class Lifespan:
         if self._error is not None and self._is_serving:
             # The clients that got in are still answered, in a turn like any other.
             error, self._error = self._error, None
-            self._site.server.inside.fail(error)
+            self._site.server.context.fail(error)

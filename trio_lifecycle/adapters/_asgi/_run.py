@@ -8,7 +8,7 @@ import trio
 from hypercorn import Config
 
 from .._common import AsgiApp
-from .._listen import Address, Connection, Lease, Server
+from .._listen import Address, Claim, Connection, Lease, Server
 from . import _hypercorn, _settings, _tls
 from ._connection import HttpConnection
 from ._lifespan import Lifespan
@@ -30,10 +30,10 @@ async def run_site(
 ) -> None:
     config = copy.copy(config)
     site = Site(app, config, server, is_main=is_main)
-    if server.inside.kept is None and not server.inside.is_on_trial:
-        _settings.warn_of_ignored(config, server.inside.name)
+    if Claim.kept_by(server.context) is None and not server.context.is_candidate:
+        _settings.warn_of_ignored(config, server.context.name)
     tls = _tls.load_certificate(config)
-    claim = await _settings.claim_sockets(config, server.inside, has_tls=tls is not None)
+    claim = await _settings.claim_sockets(config, server.context, has_tls=tls is not None)
     addresses = claim.addresses
     _tls.check_sockets(config, tls, addresses.values())
     datagrams = [lease for lease in addresses if lease.address.datagram]

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from hypercorn import Config
 
+from ... import ServiceContext
 from ..._base._log import log
-from ..._core._inside import Inside
 from .._listen import Address, Claim, Lease, parse_bind
 from . import _hypercorn
 
@@ -47,7 +47,7 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
         )
 
 
-async def claim_sockets(config: Config, inside: Inside, *, has_tls: bool) -> Claim:
+async def claim_sockets(config: Config, context: ServiceContext, *, has_tls: bool) -> Claim:
     plain = Address(
         "",
         backlog=config.backlog,
@@ -73,5 +73,5 @@ async def claim_sockets(config: Config, inside: Inside, *, has_tls: bool) -> Cla
         ]
 
     return await Claim.make(
-        inside, wanted, ready_made if _hypercorn.makes_sockets(config) else None
+        context, wanted, ready_made if _hypercorn.makes_sockets(config) else None
     )

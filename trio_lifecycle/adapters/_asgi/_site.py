@@ -31,7 +31,7 @@ class Site:
     def is_closing(self) -> bool:
         """Whether clients should take their next request elsewhere."""
         server = self.server
-        return server.inside.shutting_down or server.token.cancelled or self._requests_left < 0
+        return server.context.shutting_down or server.token.cancelled or self._requests_left < 0
 
     def count_request(self) -> None:
         if self._requests_left == 0 and not self.is_closing:
@@ -46,7 +46,7 @@ class Site:
             f"the server has reached its max_requests of {self.config.max_requests}: "
             "pass restart=Restart() to start it again, or main=True to end the lifecycle"
         )
-        self.server.inside.fail(error)
+        self.server.context.fail(error)
 
     def own_up_to_losses(self) -> None:
         losses = self.server.losses

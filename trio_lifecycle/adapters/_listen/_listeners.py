@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 
 import trio
 
-from ..._core._inside import Inside
+from ... import ServiceContext
 from ._address import Address
 from ._sources import Lease, obtain
 
@@ -43,17 +43,17 @@ class Claim:
     In a reload the old runner and the new each have one, and share what they have in common.
     """
 
-    def __init__(self, inside: Inside) -> None:
-        self.inside = inside
+    def __init__(self, context: ServiceContext) -> None:
+        self.context = context
         self.listeners: list[Listener] = []
         #: Each socket, with the address that this runner knows it by.
         self.addresses: dict[Lease, Address] = {}
-        self._is_left_over = False
+        self._memory = context.memory
 
     @classmethod
     async def make(
         cls,
-        inside: Inside,
+        context: ServiceContext,
         wanted: Callable[[], Awaitable[Sequence[Address]]],
         ready_made: Callable[[], list[Lease]] | None = None,
     ) -> "Claim":
@@ -61,11 +61,11 @@ class Claim:
 
         A program that has its own way to make the sockets gives that as `ready_made`.
         """
-        if isinstance(kept := inside.kept, cls):
+        if (kept := cls.kept_by(context)) is not None:
             if all(listener.is_whole for listener in kept.listeners):
                 return kept
             kept._give_up()
-        claim = cls(inside)
+        claim = cls(context)
         try:
             if ready_made is not None:
                 listener = claim._find("ready made") or claim._offer("ready made", ready_made())
@@ -75,8 +75,14 @@ class Claim:
         except BaseException:
             claim._give_up()
             raise
-        inside.kept = claim
+        if kept is None:
+            context.on_end(lambda _: claim._memory.pop(context)._give_up())
+        context.memory[context] = claim
         return claim
+
+    @staticmethod
+    def kept_by(context: ServiceContext) -> "Claim | None":
+        return context.memory.get(context)
 
     async def _obtain(self, addresses: Sequence[Address]) -> None:
         seen: Counter[Hashable] = Counter()
@@ -87,22 +93,22 @@ class Claim:
             key = *where, seen[where]
             listener = self._find(key)
             if listener is None:
-                asker = f"{self.inside.name}#{seen[where]}"
+                asker = f"{self.context.name}#{seen[where]}"
                 listener = self._offer(key, await obtain(address, list(self.addresses), asker))
             self._join(listener, address)
 
     def _find(self, key: Hashable) -> Listener | None:
         """Return the listener that another run of this service has, if we may share it."""
-        found: Listener | None = self.inside.shared.get((self.inside.name, key))
+        found: Listener | None = self._memory.get(key)
         if found is None or not found.is_whole:
             return None
         # Two servers in two subtrees may have the same name and both ask for port 0.
-        is_free = all(claim._is_left_over for claim in found.claims)
-        return found if is_free or self.inside.is_on_trial else None
+        is_free = all(claim.context.has_ended for claim in found.claims)
+        return found if is_free or self.context.is_candidate else None
 
     def _offer(self, key: Hashable, leases: list[Lease]) -> Listener:
-        listener = Listener((self.inside.name, key), leases)
-        self.inside.shared[listener.key] = listener
+        listener = Listener(key, leases)
+        self._memory[listener.key] = listener
         return listener
 
     def _join(self, listener: Listener, address: Address | None) -> None:
@@ -113,11 +119,7 @@ class Claim:
     def has_heir(self, listener: Listener) -> bool:
         """Tell whether another run is in service on this listener, and will take its backlog."""
         others = (claim for claim in listener.claims if claim is not self)
-        return any(claim.inside.is_in_service and not claim._is_left_over for claim in others)
-
-    def close(self) -> str | None:
-        self._is_left_over = True
-        return None if self.inside.leave_with_host(self) else self._give_up()
+        return any(claim.context.in_service for claim in others)
 
     def _give_up(self) -> str | None:
         dropped = 0
@@ -125,8 +127,8 @@ class Claim:
             if self in listener.claims:
                 listener.claims.remove(self)
             if not listener.claims:
-                if self.inside.shared.get(listener.key) is listener:
-                    del self.inside.shared[listener.key]
+                if self._memory.get(listener.key) is listener:
+                    del self._memory[listener.key]
                 dropped += listener.close()
         return f"clients left waiting to be accepted: {dropped}" if dropped else None
 

@@ -11,10 +11,8 @@ from typing import Any, Protocol
 import trio
 from trio.lowlevel import RunVar
 
-from ... import Service, StopToken, current_controller
+from ... import Options, Service, StopToken, current_service
 from ..._base import _forks
-from ..._core._inside import Inside
-from ..._data._service import Options
 from ._activation import activated
 from ._clock import ClientClock
 from ._complaints import Complaints
@@ -22,7 +20,7 @@ from ._descriptors import is_crowded, reserve_starts
 from ._listeners import Claim, Listener
 from ._sources import Lease
 from ._stalls import PATIENCE, SHORT_PATIENCE, Stalls, Wait
-from ._traffic import note_request, traffic_of
+from ._traffic import note_request, traffic_of_this_run
 
 # How long a silent client gets to speak, once the server is draining.
 _LINGER = 0.5
@@ -68,10 +66,10 @@ class Server:
     def __init__(
         self, token: StopToken, *, for_probes: bool = False, patience: float | None = None
     ) -> None:
-        self.inside = Inside()
+        self.context = current_service()
         self.token = token
         self.for_probes = for_probes
-        self.complaints = Complaints(self.inside.name)
+        self.complaints = Complaints(self.context.name)
         #: What had to be dropped, by kind.
         self.losses: Counter[str] = Counter()
         self.draining = trio.Event()
@@ -87,7 +85,7 @@ class Server:
         self._retires = False
         self._crowded = False
         self._stalls = Stalls(patience or PATIENCE, self._waits, self._drop)
-        self._traffic = traffic_of(current_controller())
+        self._traffic = traffic_of_this_run()
         self._watching: trio.CancelScope | None = None
 
     @staticmethod
@@ -120,8 +118,9 @@ class Server:
         """
         self._connect, self._waits_of = connect, waits_of
         with self.token.scope():
-            await self.inside.until_trial_is_over()
-        if self.inside.is_on_trial:
+            if self.context.is_candidate:
+                await self.context.until_in_service()
+        if self.context.is_candidate:
             return
         everyone = _SERVERS.get(set())
         _SERVERS.set(everyone)
@@ -187,7 +186,7 @@ class Server:
 
     def _begin_draining(self, time_to_keep: Callable[[float], float]) -> None:
         now = trio.current_time()
-        ends = self.token.deadline if self.token.cancelled else now + self.inside.stop_time
+        ends = self.token.deadline if self.token.cancelled else now + self.context.stop_timeout
         left = max(ends - now, 0)
         self.linger = min(_LINGER, left / 4)
         self.deadline = now + left - time_to_keep(left)
@@ -209,9 +208,9 @@ class Server:
 
     async def _see_clients_off(self, claim: Claim) -> None:
         # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
-        if not (self.inside.is_last_run or self._retires):
+        if self.context.will_run_again and not self._retires:
             await self._wait_for_connections()
-        if self.inside.is_last_run or self._retires:
+        if not self.context.will_run_again or self._retires:
             ours = [listener for listener in claim.listeners if not claim.has_heir(listener)]
             for lease in [lease for listener in ours for lease in _streams(listener)]:
                 # Closing a listener resets the clients in its backlog, who think they are in.
@@ -327,9 +326,8 @@ class Server:
 def server_service(run: Callable[..., Awaitable[None]], options: Options) -> Service[Any]:
     """Describe a server. It serves until it is stopped, so even as a `main` it is no batch."""
     Server.prepare()
-    service: Service[Any] = Service(run, **options)
-    service._spec.has_work_to_finish = False
-    return service
+    options.setdefault("endless", True)
+    return Service(run, **options)
 
 
 def _streams(listener: Listener) -> list[Lease]:

@@ -1,20 +1,44 @@
-"""Telling the outermost lifecycle of polls and requests, by which it times its drain delay."""
+"""Serving on after a SIGTERM, until a load balancer has noticed."""
 
+import logging
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import cast
 
 import trio
+from trio.lowlevel import RunVar
 
-from ... import Controller
-from ..._rules._traffic import Traffic
+from ... import current_service
+from ..._base._log import log
+from ..._base._traffic import Traffic
+from ..._program import _role
 
+# Signals belong to the process, so all its servers have one record of traffic.
+_traffic: RunVar[Traffic] = RunVar("trio_lifecycle traffic")
 #: Where and when the request that this task serves was noted.
 _request: ContextVar[tuple[Traffic, float] | None] = ContextVar("request", default=None)
 
 
-def traffic_of(controller: Controller) -> Traffic:
-    *_, outermost = controller._supervisor.runtime.lineage()
-    return cast(Controller, outermost.controller)._supervisor.traffic
+def traffic_of_this_run() -> Traffic:
+    if (traffic := _traffic.get(None)) is None:  # type: ignore[arg-type]
+        _traffic.set(traffic := Traffic())
+        traffic.master = _role.worker
+    with suppress(RuntimeError):  # another program's server may run `probe_app`
+        current_service().delay_shutdown(_until_requests_stop)
+    return traffic
+
+
+async def _until_requests_stop() -> None:
+    traffic, began = _traffic.get(), trio.current_time()
+    silence = traffic.silence_needed(began)
+    if traffic.master is not None:
+        silence = await traffic.master.silence_needed(silence)
+    if silence:
+        log(logging.INFO, None, "draining", "lifecycle keeps serving until requests stop coming")
+    while silence:
+        since = traffic.silent_since(began)
+        await trio.sleep_until(since + silence)
+        if traffic.silent_since(began) <= since:
+            return
 
 
 def note_request(traffic: Traffic) -> None:
@@ -24,10 +48,10 @@ def note_request(traffic: Traffic) -> None:
     _request.set((traffic, now))
 
 
-def note_probe(controller: Controller, *, is_for_readiness: bool) -> None:
+def note_probe(*, is_for_readiness: bool) -> None:
     """The current request is a probe. Those never stop coming, so they are no traffic."""
     if (request := _request.get()) is not None:
         traffic, noted_at = request
         traffic.forget_request(noted_at)
     if is_for_readiness:
-        traffic_of(controller).note_poll(trio.current_time())
+        traffic_of_this_run().note_poll(trio.current_time())

@@ -1,1 +1,0 @@
-"""Running services: their places, runners and runs, the shutdown, nesting, and the controller."""

@@ -1,1 +1,0 @@
-"""Running checks, and adding up their results."""

@@ -1,1 +1,0 @@
-"""What running code needs around it: a clock, alarms, somewhere to spawn, and an agenda."""
