@@ -99,7 +99,10 @@ def count_at_end_of_run(runner: Runner, *, has_raised: bool) -> None:
         return
     is_for_good = runner.is_leaving or runner.lifecycle.shutdown.cause is not None
     is_done_again = not runner.is_ending or _may_run_again(runner.lifecycle)
-    if run.was_cancelled and is_done_again and (_is_batch(runner) or spec.kind == "job"):
+    # One that is asked to stop for a restart picks a good place for it. Any other stop is an end.
+    cause = run.token and run.token.cause
+    is_ended = run.was_cancelled or (spec.main and cause and cause.trigger is not Trigger.RESTART)
+    if is_ended and is_done_again and (_is_batch(runner) or spec.kind == "job"):
         _undo_half(runner)
     has_heard = (
         run.turn is not None and spec.kind != "job" and (spec.stop or spec.kind == "resource")
