@@ -1,18 +1,30 @@
 """What lets the suite run quickly, side by side, and the same however it was started."""
 
 import gc
+import importlib
 import os
+import pkgutil
 import signal
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import coverage
 import pytest
+
+from .measuring import children_unmeasured, unmeasured
 
 pytest_plugins = ["pytester", "trio_lifecycle.testing.plugin"]
 
 # Without compiled files, each of many hundred child processes would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+STARTUP = Path(__file__).with_name("startup")
+
+# These children do without it. The first are about how Python exits. The others may run pytest,
+# where Hypothesis takes an object that is hidden from the collector for one that nobody holds.
+PLAIN_PYTHON = ("tests/program/", "tests/test_docs.py", "tests/testing/")
 
 # These repeat, at length or in whole programs, what other tests cover. Measuring them would double
 # their cost, so the coverage gate has to be met without them.
@@ -29,6 +41,46 @@ UNMEASURED = (
     "::test_holds_cost_a_logarithmic_number",
     "::test_outside_systemd_or_with_nobody_listening_it_does_no_harm[/",
     "::test_many_deploys_leave",
+    "::test_old_losses_are_omitted_but_none_of_the_shutdown[1002",
+    "::test_one_name_cut_short_again_and_again",
+    "::test_short_lived_channels_leave_memory_flat[0",
+    "::test_deeper_nesting_is_refused_at_once[900",
+    "::test_a_long_chain_of_jobs",
+    "::test_a_clone_outlives_its_original",
+    "::test_a_channel_that_is_kept_stays_subscribed",
+    "::test_a_cancelled_wait_leaks_no_lock",
+)
+
+# What the children of these tests run, other tests run too. A child pays for coverage as it starts.
+CHILDREN_UNMEASURED = (
+    "tests/core/test_odd_objects.py",
+    "tests/adapters/locks/test_contenders.py",
+    "tests/adapters/locks/test_earlier_release.py",
+    "tests/adapters/locks/test_redis_forgets.py",
+    "tests/command/test_drain_delay.py",
+    "tests/command/test_socket_files.py",
+    "::test_sighups_during_a_deploy_share_one_more",
+    "::test_an_old_workers_death_does_not_harm_the_deploy",
+    "::test_a_new_workers_death_fails_the_deploy",
+    "::test_sigterm_stops_both_sets_in_order",
+    "::test_if_the_master_is_killed_both_sets",
+    "::test_the_status_shows_new_workers_that_are_still_importing",
+    "::test_it_names_the_first_few_of_5000_services",
+    "::test_a_crowd_cannot_keep_a_probe_from_being_answered[api",
+    "::test_a_client_that_comes_between_two_processes",
+    "::test_no_client_sees_broken_code",
+    "::test_a_deploy_fails_no_request",
+    "::test_an_old_worker_keeps_its_client",
+    "::test_a_queue_worker_with_no_socket",
+    "::test_a_failure_is_reported_on_stderr_once",
+    "::test_work_that_was_cut_short_is_reported_on_stderr_once",
+    "::test_a_clean_exit_says_nothing",
+    "::test_workers_can_be_terminated_at_a_stop",
+    "::test_a_child_has_the_signal_state",
+    "::test_terminate_straight_after_start",
+    "::test_a_flood_that_lasts",
+    "::test_a_copy_changes_nothing_while",
+    "::test_stop_from_a_handler_is_safe_at_any_moment",
 )
 
 
@@ -59,6 +111,26 @@ def pytest_collection_modifyitems(config, items):
         items.insert(2 * position, item)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Every worker imports every test, so that is done with no coverage and no collector."""
+    gc.disable()
+    try:
+        if coverage.Coverage.current() is not None:
+            import_the_package()  # its modules' top lines run only once, and must be seen
+        with unmeasured():
+            return (yield)
+    finally:
+        gc.enable()
+
+
+def import_the_package():
+    package = importlib.import_module("trio_lifecycle")
+    for module in pkgutil.walk_packages(package.__path__, "trio_lifecycle."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+
+
 def pytest_collection_finish():
     # The modules and the collected tests live to the end. No later collection need walk them.
     gc.collect()
@@ -68,13 +140,13 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    measurement = coverage.Coverage.current()
-    if measurement is None or not any(part in item.nodeid for part in UNMEASURED):
+    if any(part in item.nodeid for part in UNMEASURED):
+        scope = unmeasured
+    elif any(part in item.nodeid for part in CHILDREN_UNMEASURED):
+        scope = children_unmeasured
+    else:
+        scope = nullcontext
+    with scope(), pytest.MonkeyPatch.context() as patch:
+        if not item.nodeid.startswith(PLAIN_PYTHON):
+            patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
         return (yield)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # it starts coverage in a child
-        measurement.stop()
-        try:
-            return (yield)
-        finally:
-            measurement.start()

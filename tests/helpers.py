@@ -2,12 +2,15 @@
 
 import functools
 import logging
+import math
 
 import trio
 import trio.testing
 
 import trio_lifecycle as tl
 from trio_lifecycle.testing import explore
+
+from .measuring import unmeasured
 
 
 def explored(schedules=20):
@@ -24,7 +27,14 @@ def explored(schedules=20):
                     fixtures["caplog"].clear()
                 await test(*args, **fixtures)
 
-            explore(once, schedules=schedules, timeout=120)  # a loaded machine needs that long
+            # A loaded machine needs that long.
+            some = functools.partial(explore, once, timeout=120)
+            # Later orders seldom reach another line, so coverage watches only the first fifth.
+            measured = math.ceil(schedules / 5)
+            some(schedules=measured)
+            if schedules > measured:
+                with unmeasured():
+                    some(schedules=schedules - measured, seed=measured)
 
         return run
 

@@ -118,7 +118,7 @@ class Site:
         deadline = time.monotonic() + PATIENCE
         while not (result := condition()):
             assert time.monotonic() < deadline, "the wait was in vain"
-            time.sleep(0.01)
+            time.sleep(0.04)  # a look may read all of /proc, or have every worker report
         return result
 
     def expect(self, name, release=None, times=1):

@@ -14,6 +14,7 @@ RELEASE = Path(sys.path[0])
 SETTINGS = json.loads((RELEASE / "settings.json").read_text())
 NUMBER = os.environ["TRIO_LIFECYCLE_WORKER"]
 WHO = f"{RELEASE.name} {NUMBER} {os.getpid()}"
+POLL = 0.05  # seconds between looks for files; many workers wait at once
 
 
 def say(event, detail="-"):
@@ -58,7 +59,7 @@ def main():
     async def reach(point):
         say(point)
         while is_marked("hold", point):  # noqa: ASYNC110
-            await trio.sleep(0.01)
+            await trio.sleep(POLL)
         fail_if_marked(point)
 
     async def answer(stream):
@@ -97,11 +98,13 @@ def main():
             if take("crash"):
                 say("crashed")
                 raise RuntimeError("a crash")
-            for job in sorted(os.listdir("queue"))[:1]:
+            jobs = sorted(os.listdir("queue"))
+            for job in jobs[:1]:
                 if take(f"queue/{job}"):
                     await trio.sleep(0.01)
                     say("job", job)
-            await trio.sleep(0.01)
+            with stop_token.scope():
+                await trio.sleep(0.01 if jobs else POLL)
 
     sickness = []
     servers = {
