@@ -24,9 +24,7 @@ EXAMPLES = [
 def test_example(code, output, tmp_path):
     (tmp_path / "example.py").write_text(code)
     is_test = "def test_" in code
-    # A reader has pytest-trio, but not the other plugins that our own tests need.
-    plugins = ["--disable-plugin-autoload", "-p", "pytest_trio.plugin"]
-    runner = ["-m", "pytest", *plugins, "-o", "trio_mode=true"] if is_test else []
+    runner = ["-m", "pytest", "-o", "trio_mode=true"] if is_test else []
     command = [sys.executable, "-W", "error", *runner, "example.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
