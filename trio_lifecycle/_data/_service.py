@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from operator import attrgetter
 from types import MappingProxyType
 from typing import (
     Any,
@@ -95,7 +95,13 @@ class Spec:
         return [*self.needs.values(), *self.lives.values(), *(self.after or ())]
 
     def but(self, **changes: Any) -> Spec:
-        return dataclasses.replace(self, **changes)
+        other = Spec(*_fields_of(self))  # `dataclasses.replace` takes five times as long
+        for name, value in changes.items():
+            setattr(other, name, value)
+        return other
+
+
+_fields_of = attrgetter(*Spec.__slots__)
 
 
 # The shapes of `run` from which a type checker can tell a service's value.

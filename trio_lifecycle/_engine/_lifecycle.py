@@ -106,6 +106,8 @@ class Lifecycle:
         self._mains = {runner.entry for runner in self.runners if runner.spec.main}
         #: Set at RUNNING, or at a trigger that comes first.
         self.start_is_over = trio.Event()
+        #: Whether a service may still get its first launch.
+        self.may_start = True
         self.mains_are_done = trio.Event()
 
     @property
@@ -186,11 +188,6 @@ class Lifecycle:
         self.agenda.last.append(self.advance)
         self.agenda.settle(*(each.advance for each in self.runners if not self.shutdown.cause))
 
-    @property
-    def may_start(self) -> bool:
-        """Whether a service may get its first launch. A subtree starts until its own trigger."""
-        return not (self.shutdown.is_expected if self.made_by else self.shutdown.cause)
-
     def spawn(self, fn: Callable[..., Awaitable[None]], *args: object, name: str) -> None:
         assert self.nursery is not None
         # Whichever task is running spawns the next, and must not pass on its own variables.
@@ -258,7 +255,7 @@ class Lifecycle:
             del self.entries[entry.name]
             self.memory.inner.pop(entry.name, None)
             self.listing.know_as(entry, ())
-            if self.record.is_heard:
+            if self.record.is_heard():
                 self.record.tell(entry.name, "forgotten", "is no member any more", NOT_LOGGED)
 
     # ShutdownState

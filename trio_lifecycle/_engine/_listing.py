@@ -115,11 +115,13 @@ class Listing:
                     self._make_live(entry)
             runner.take_values(providers)
             runner.constants = constants
-        inner = [each._spec for each in self._with_contents(spec.contains)] if spec.contains else ()
-        if spec.reloadable or any(each.reloadable for each in inner):
+        if spec.reloadable:
             lifecycle.note_reloadable()
-        elif any(each.kind == "resource" or each.is_group for each in inner):
-            lifecycle.root.may_hide_reloadable.add(runner.entry)
+        for inner in self._with_contents(spec.contains) if spec.contains else ():
+            if inner._spec.reloadable:
+                lifecycle.note_reloadable()
+            elif inner._spec.kind == "resource" or inner._spec.is_group:
+                lifecycle.root.may_hide_reloadable.add(runner.entry)
 
     def _make_live(self, entry: Entry) -> None:
         entry.is_live = True

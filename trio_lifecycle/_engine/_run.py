@@ -38,6 +38,13 @@ class Run:
     subtree that has yet to unwind.
     """
 
+    __slots__ = (
+        "_may_leave", "backlogs", "drains", "error", "held", "holders_error", "is_cut_short",
+        "is_failing", "is_next_requested", "is_read_by_body", "is_subtree", "ready_at", "result",
+        "runner", "scope", "start_timeout", "started_at", "stopped_at", "stopping_at", "subtrees",
+        "task", "token", "trouble", "turn", "users", "was_cancelled", "was_requested",
+    )  # fmt: skip
+
     scope: trio.CancelScope
 
     def __init__(self, runner: Runner) -> None:
@@ -81,7 +88,9 @@ class Run:
     @property
     def is_busy(self) -> bool:
         """Whether its function or its stop callback is running."""
-        return self.task is not None or (self.turn is not None and self.turn.is_calling_back)
+        return self.task is not None or (
+            self.turn is not None and self.turn.callback_scope is not None
+        )
 
     @property
     def is_used(self) -> bool:

@@ -56,6 +56,12 @@ _CHATTER = (ServiceState.STARTING, ServiceState.STOPPING, ServiceState.SKIPPED)
 class Runner:
     """Gives the state machine its cues, and carries out its actions."""
 
+    __slots__ = (
+        "_limits", "_shown", "account", "cleanups", "constants", "context", "entry", "holders",
+        "is_spawned", "lifecycle", "machine", "node", "probers", "providers", "run", "spec", "swap",
+        "value", "waves",
+    )  # fmt: skip
+
     def __init__(self, lifecycle: Lifecycle, spec: Spec, node: Node, beside: Entry | None = None):
         self.lifecycle = lifecycle
         self.spec = spec
@@ -134,7 +140,7 @@ class Runner:
 
     @property
     def streak(self) -> Streak | None:
-        return self.entry.streak if self.is_showing else None
+        return self.entry.streak if self.entry.runner is self else None
 
     @property
     def has_backoff(self) -> bool:
@@ -160,18 +166,23 @@ class Runner:
 
     def show(self) -> None:
         """Tell of its state. Phases that pass within one step are never shown."""
-        entry, phase, record = self.entry, self.machine.phase, self.lifecycle.record
-        if (state := SHOWN[phase]) is not self._shown and not record.is_closed:
-            self._shown, level = state, NOT_LOGGED
+        entry, state = self.entry, SHOWN[self.machine.phase]
+        if state is not self._shown and not (record := self.lifecycle.record).is_closed:
+            self._shown = state
             if entry.runner is self:
                 entry.state, entry.since = state, record.now()
-                level = logging.DEBUG if state in _CHATTER else logging.INFO
-            if record.is_heard:
-                by_error = phase in GIVEN_UP or (phase is Phase.DOWN and self.has_backoff)
-                error = entry.last_error if by_error and self.is_showing else None
-                self.tell(state.value, f"is {state.value}", level, state=state, error=error)
+            if record.is_heard():
+                self._tell_of(state)
         if entry.watchers:
             self.lifecycle.agenda.due += entry.watchers
+
+    def _tell_of(self, state: ServiceState) -> None:
+        level, error = NOT_LOGGED, None
+        if self.is_showing:
+            level = logging.DEBUG if state in _CHATTER else logging.INFO
+            if self.has_given_up or (state is ServiceState.RESTARTING and self.has_backoff):
+                error = self.entry.last_error
+        self.tell(state.value, f"is {state.value}", level, state=state, error=error)
 
     # Moving
 
@@ -184,42 +195,35 @@ class Runner:
 
     def advance(self) -> None:
         """Look at the present state, and do whatever is due."""
-        run = self.run
-        if run.turn is not None and not run.is_busy:
+        run, machine = self.run, self.machine
+        if run.task is None and run.turn is not None and run.turn.callback_scope is None:
             run.turn.end()
             run.turn = None
         # A shutdown takes over from any planned stop.
         wave = self.lifecycle.shutdown.wave or (self.waves[0] if self.waves else None)
-        if wave is not None and wave.is_free(self) and not self._stays_for_retry(wave):
-            self.take_turn(wave)
-            if run.turn is None or run.turn.is_overdue:
-                self.pass_turn(wave)
+        if wave is not None and wave.is_free(self):
+            self._use_turn(wave)
         if run.task is None and run.turn is None:
-            self._rest()
-        self.show()
-
-    def _rest(self) -> None:
-        """Do what is due while nothing of it is running."""
-        machine = self.machine
-        if machine.phase in TO_LAUNCH:
-            if self._may_launch():
+            if machine.phase in TO_LAUNCH:
                 self._consider_launch()
-            else:
-                self.cue(Cue.CALL_OFF)
-        if machine.may_close:
-            self.cue(Cue.CLOSED)
-        if machine.role in LEAVING and not self.waves and not self.run.subtrees:
-            self.show()
-            self.lifecycle.drop(self)
+            if machine.may_close():
+                self.cue(Cue.CLOSED)
+            if machine.role in LEAVING and not self.waves and not run.subtrees:
+                self.show()
+                self.lifecycle.drop(self)
+        self.show()
 
     # Starting
 
     def _may_launch(self) -> bool:
-        may_restart = not self.is_ending or self.may_retry()
-        return self.machine.may_launch(may_start=self.lifecycle.may_start, may_restart=may_restart)
+        lifecycle = self.lifecycle
+        may_restart = self.machine.role not in LEAVING and not lifecycle.shutdown.is_expected
+        return self.machine.may_launch(lifecycle.may_start, may_restart or self.may_retry())
 
     def _consider_launch(self) -> None:
         lifecycle, entry = self.lifecycle, self.entry
+        if not self._may_launch():
+            return self.cue(Cue.CALL_OFF)
         is_first = self.machine.phase is Phase.PENDING
         if not is_first:
             self.machine.await_restart()
@@ -297,8 +301,9 @@ class Runner:
 
     def _end_run(self, result: object, error: BaseException | None) -> None:
         spec, run = self.spec, self.run
-        self.lifecycle.agenda.heed_requests()
         error = run.end() or error
+        if error is not None or not run.was_cancelled:
+            self.lifecycle.agenda.heed_requests()
         if error is not None and spec.kind == "resource" and is_a(error, Interrupted):
             error = None  # a subtree that ended by itself has simply returned
         if run.drains is not None or spec.main or spec.kind == "job":
@@ -376,6 +381,12 @@ class Runner:
 
     # Turns
 
+    def _use_turn(self, wave: Wave[Runner]) -> None:
+        if self.entry.streak is None or not self._stays_for_retry(wave):
+            self.take_turn(wave)
+            if self.run.turn is None or self.run.turn.is_overdue:
+                self.pass_turn(wave)
+
     def take_turn(self, wave: Wave[Runner]) -> None:
         """Begin its turn, unless it is in one, or has nothing to stop."""
         run = self.run
@@ -388,12 +399,11 @@ class Runner:
 
     def _begin_turn(self) -> None:
         run, wave = self.run, self.lifecycle.shutdown.wave or self.waves[0]
+        awaits_start = False
         if wave.for_good and self.wants_retries:
             self._limits = limits_for(self, self._limits)
-        # A run that is back to finish a backlog may go on starting, and is called back when ready.
-        awaits_start = (
-            self.machine.is_retrying and self._limits is not None and run.task is not None
-        )
+            # A run that is back for a backlog may go on starting, and is called back when ready.
+            awaits_start = self.machine.is_retrying and run.task is not None
         calls_back = self.machine.owes_callback(for_good=wave.for_good) and not awaits_start
         run.turn = Turn(run, wave.cause, awaits_start)
         self.show()

@@ -33,7 +33,8 @@ class Agenda:
 
     def settle(self, *steps: Step) -> None:
         """Do these, and all else that is due or becomes so."""
-        self.heed_requests()
+        if self.requests:
+            self.heed_requests()
         due, last = self.due, self.last
         due += steps
         while due or last:

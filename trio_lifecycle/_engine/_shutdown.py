@@ -117,12 +117,13 @@ class ShutdownState:
         self.cause = cause = self._request or cause
         self.triggered_at = now = min(self._requested_at, lifecycle.now())
         self._expect()
+        lifecycle.may_start = False
         deadline = self._deadline_for(cause, now)
         if cause.trigger is Trigger.COMPLETED and self._may_hold_back:
             self._hold_back()
         self.budget = Budget(now, deadline, lifecycle.listing.order.levels + 1)  # and the body
         self.wave = Wave(lifecycle.runners, cause, for_good=True)
-        for prober in *lifecycle.probers, *(p for each in lifecycle.runners for p in each.probers):
+        for prober in *lifecycle.probers, *[p for each in lifecycle.runners for p in each.probers]:
             prober.suspend()
         lifecycle.account.room = inf  # a shutdown is finite, so all of it is kept
         lifecycle.start_is_over.set()
@@ -140,6 +141,8 @@ class ShutdownState:
         lifecycle = self._lifecycle
         if not self.is_expected:
             self.is_expected = True
+            # A subtree goes on starting until its own trigger, unless it comes and goes.
+            lifecycle.may_start = lifecycle.made_by is None
             # By an alarm, since this may be the middle of a step.
             for change in lifecycle.changes:
                 lifecycle.alarms.set(change.advance, lifecycle.now())

@@ -52,6 +52,11 @@ class Turn:
     stop waiting for it. The run may have ended already, and be owed only its callback.
     """
 
+    __slots__ = (
+        "_awaits_start", "_cancel_at", "_is_graceful", "_lifecycle", "_move_on_at", "_run",
+        "_users", "callback_scope", "callback_task", "cause", "is_overdue", "is_patient",
+    )  # fmt: skip
+
     def __init__(self, run: Run, cause: Shutdown, awaits_start: bool) -> None:
         runner = run.runner
         self._run = run
@@ -63,7 +68,7 @@ class Turn:
         self._awaits_start = awaits_start
         self._users = run.users if run.is_used else None  # while it waits for `use()` blocks
         self._cancel_at = self._move_on_at = inf
-        self._callback_scope: trio.CancelScope | None = None  # while the callback runs
+        self.callback_scope: trio.CancelScope | None = None  # while the callback runs
         self.callback_task: Task | None = None
         self.is_overdue = False
         run.stopping_at, run.stopped_at = self._lifecycle.now(), None
@@ -77,10 +82,6 @@ class Turn:
     def awaits_start(self) -> bool:
         """Whether it is letting the run get ready, and must then call its callback."""
         return self._awaits_start and not self._run.scope.cancel_called
-
-    @property
-    def is_calling_back(self) -> bool:
-        return self._callback_scope is not None
 
     @property
     def deadline(self) -> float:
@@ -105,14 +106,14 @@ class Turn:
             self._cancel_at = min(self._cancel_at, (run.started_at or 0) + run.start_timeout)
         self.call_back(callback)
         self._announce()
-        if self._callback_scope is None:
+        if self.callback_scope is None:
             self._after_callback()
 
     def call_back(self, callback: Callable[[], object] | None) -> None:
         """Run the stop callback, after any wait for `use()` blocks, in a task of its own."""
         if callback is not None or self._users is not None:
             self.is_patient = True
-            scope = self._callback_scope = trio.CancelScope(shield=True, deadline=self._cancel_at)
+            scope = self.callback_scope = trio.CancelScope(shield=True, deadline=self._cancel_at)
             name = f"{self._run.runner.name} (stop callback)"
             self._lifecycle.spawn(self._call_back, callback, scope, name=name)
 
@@ -135,7 +136,7 @@ class Turn:
         runner, shutdown = self._run.runner, self._lifecycle.shutdown
         tasks, is_logged = self._run.tasks, will_log(self._lifecycle, "cut_short")
         if self.is_patient:
-            what = "graceful wait" if self._callback_scope is None else "stop callback"
+            what = "graceful wait" if self.callback_scope is None else "stop callback"
             what = what if self._users is None else "wait for use() blocks"
             where = f" at {position(tasks)}" if is_logged else ""
             is_capped = runner.spec.stop_timeout < shutdown.timeout
@@ -160,8 +161,8 @@ class Turn:
     def _announce(self) -> None:
         """Give the deadlines to all who go by them."""
         run = self._run
-        if self._callback_scope is not None:
-            self._callback_scope.deadline = self._cancel_at
+        if self.callback_scope is not None:
+            self.callback_scope.deadline = self._cancel_at
         self._set_alarm()
         if run.token is not None and run.task is not None and self._users is None:
             run.token._fire(self.cause, self._cancel_at)
@@ -208,7 +209,7 @@ class Turn:
                 call_back, (lambda: None) if callback is None else callback
             )
         del owners[task]
-        self._callback_scope = self.callback_task = None
+        self.callback_scope = self.callback_task = None
         raised = result.error if isinstance(result, outcome.Error) else None
         if scope.cancel_called and split_cancelled(raised)[0] is not None:
             cut_short(runner, "its stop callback ran out of time")

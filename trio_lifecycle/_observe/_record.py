@@ -56,7 +56,6 @@ class Record:
     def put_inside(self, outer: "Record", host: str) -> None:
         self._outer, self._host, self.prefix = outer, host, f"{outer.prefix}{host}/"
 
-    @property
     def is_heard(self) -> bool:
         """While this is false, a routine fact is not worth making."""
         return bool(self.listeners or self._outer) or logger.isEnabledFor(logging.INFO)

@@ -259,6 +259,8 @@ UNSEEN = frozenset({Role.CANDIDATE, Role.REJECTED})
 class Machine:
     """The state of one runner. Only its own methods change it."""
 
+    __slots__ = ("callback", "is_down", "last_turn", "phase", "role")
+
     def __init__(self, role: Role) -> None:
         self.phase = Phase.PENDING
         self.role = role
@@ -310,11 +312,11 @@ class Machine:
     def pay_callback(self) -> None:
         self.callback = Callback.NOT_OWED
 
-    @property
     def may_close(self) -> bool:
-        """Whether it has returned, and no callback can come any more."""
-        is_paid = self.callback is Callback.NOT_OWED or self.last_turn is LastTurn.OVER
-        return self.phase is Phase.RETURNED and is_paid
+        """Tell whether it has returned, and no callback can come any more."""
+        return self.phase is Phase.RETURNED and (
+            self.callback is Callback.NOT_OWED or self.last_turn is LastTurn.OVER
+        )
 
     # Launches, and retries in a shutdown
 
@@ -343,7 +345,7 @@ class Machine:
             return False  # a job's last result has yet to be closed, and a new run would lose it
         return could_help or self.last_turn is LastTurn.TO_COME  # until then, work may yet come
 
-    def may_launch(self, *, may_start: bool, may_restart: bool) -> bool:
+    def may_launch(self, may_start: bool, may_restart: bool) -> bool:
         """Tell whether the launch that it waits for is still to come."""
         if self.phase is Phase.PENDING:
             return may_start and self.role not in LEAVING

@@ -164,7 +164,7 @@ class Removal:
             # A run that was replaced earlier has had its turn, and may be hanging still.
             if any(each.run.is_busy for each in (runner, *runner.entry.others)):
                 self.account.add_loss(Loss(runner.name, _STILL_RUNS, Kind.ABANDONED))
-        if lifecycle.record.is_heard:
+        if lifecycle.record.is_heard():
             lifecycle.record.tell(self._name, "removed", "has been removed", role="removed")
         return self.report()
 
