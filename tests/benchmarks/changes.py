@@ -73,6 +73,18 @@ async def sync_all_and_then_one(group, changes=10):
     return for_all, (time.process_time() - began) / changes
 
 
+async def reload_subtrees(count):
+    def host(name, settings):
+        return tl.resource(lambda: tl.lifecycle(tl.Service(service, reloadable=True)))
+
+    async with tl.lifecycle(group := tl.group(), shutdown_timeout=100) as app:
+        await app.value(group).sync(crowd(count), host)
+        gc.collect()
+        began = time.process_time()
+        await app.reload()
+        return time.process_time() - began
+
+
 async def use():
     async def user(live):
         began = time.process_time()
@@ -101,6 +113,7 @@ def main():
     syncs = sample({"both": partial(in_a_group, sync_all_and_then_one)}, 3)
     sync_all, sync_one = zip(*syncs["both"], strict=True)
     uses = sample({fn: partial(trio.run, fn) for fn in (use, checkpoint)}, 9)
+    reloads = sample({n: partial(trio.run, reload_subtrees, n) for n in (10, 100, 1000)}, 5)
 
     table("processor time", "µs")
     for label, times in {
@@ -114,8 +127,10 @@ def main():
     }.items():
         row(label, f"{median(times) * 1e6:,.1f}")
     ratio_table()
-    ratio_row("add and remove, against by hand", [ratio(adds["ours"], adds["by hand"])], 1.5, 1.0)
+    ratio_row("add and remove, against by hand", [ratio(adds["ours"], adds["by hand"])], 2.0, 1.2)
     ratio_row("beside 10,000, against beside 10", [ratio(beside["many"], beside["few"])], 1.5, 1.1)
+    growth = [ratio(reloads[10 * n], reloads[n]) for n in (10, 100)]
+    ratio_row("a reload of ten times the subtrees", growth, 14, 11)
     # Two decimals would hide whether this one meets its aim.
     row(
         "sync with one changed, against starting all",

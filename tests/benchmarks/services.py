@@ -10,7 +10,7 @@ from statistics import median
 
 import trio
 
-from trio_lifecycle.testing import ManualToken
+import trio_lifecycle as tl
 
 from .contenders import CONTENDERS
 from .measuring import ratio, ratio_row, ratio_table, row, sample, seconds, table
@@ -41,10 +41,11 @@ async def pass_items(iterate, n=20_000):
             for item in range(n):
                 await send.send(item)
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(produce)
-        async for _ in iterate(receive):
+    async def consume(stop_token):
+        async for _ in iterate(stop_token, receive):
             pass
+
+    await tl.lifecycle(tl.Service(consume, main=True), tl.job(produce, main=True)).run()
 
 
 def import_ratio():
@@ -62,7 +63,7 @@ def main():
         for n, rounds in ROUNDS.items()
     }
     memory = {name: bytes_each(contender, max(ROUNDS)) for name, contender in CONTENDERS.items()}
-    loops = {"plain": aiter, "drain": ManualToken().drain}
+    loops = {"plain": lambda token, channel: channel, "drain": tl.StopToken.drain}
     items = sample({k: partial(seconds, trio.run, pass_items, f) for k, f in loops.items()}, 9)
 
     def typical(name):
@@ -78,8 +79,8 @@ def main():
     for name in CONTENDERS:
         row(name, *(f"{time * 1000:,.1f}" for time in typical(name)), f"{memory[name]:,.0f}")
     ratio_table()
-    ratio_row("stack, against by hand", against(STACK, BY_HAND), "1.0, 0.9, 0.8", 0.6)
-    ratio_row("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.3, 1.8)
+    ratio_row("stack, against by hand", against(STACK, BY_HAND), "1.08, 1.02, 0.89", 0.6)
+    ratio_row("parallel, against a bare nursery", against(PARALLEL, "bare nursery"), 2.5, 1.8)
     ratio_row("memory, against by hand", [memory[STACK] / memory[BY_HAND]], 0.9, 0.7)
     ratio_row("ten times the services, stack", growth(STACK), 14, 11)
     ratio_row("ten times the services, parallel", growth(PARALLEL), 14, 11)

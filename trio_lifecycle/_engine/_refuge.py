@@ -43,7 +43,7 @@ class Refuge:
         try:
             with trio.CancelScope(shield=True):
                 async with trio.open_nursery() as refuge:
-                    parent.start_soon(self._tether, refuge, name="trio_lifecycle tether")
+                    parent.start_soon(self._shield, refuge, name="trio_lifecycle shield")
                     await self._opened.wait()  # from here, the pending start keeps it open
         except BaseException as error:  # or it would crash Trio, from a system task
             log(logging.ERROR, None, "late_error", "abandoned work broke Trio's rules", error=error)
@@ -51,7 +51,7 @@ class Refuge:
         self._on_empty()
 
     @enable_ki_protection
-    async def _tether(self, refuge: trio.Nursery) -> None:
+    async def _shield(self, refuge: trio.Nursery) -> None:
         # This shield severs the services from the caller's cancellation. It is needed
         # for let_go() too: under cancellation, started() moves nothing.
         with trio.CancelScope(shield=True):

@@ -253,16 +253,16 @@ class Runner:
         self.lifecycle.agenda.heed_requests()
         # Much can happen between a spawn and its first step.
         if self._may_launch() and (not self.providers or self.is_provided_for):
-            run = self._begin_run()
+            result = error = None
+            self._begin_run()
             try:
-                result = await run.call()
+                result = await self.run.call()
             except BaseException as raised:
-                self._end_run(None, run.sift(raised))
-            else:
-                self._end_run(result, None)
+                error = self.run.sift(raised)
+            self._end_run(result, error)
         self.lifecycle.agenda.settle(self.advance)
 
-    def _begin_run(self) -> Run:
+    def _begin_run(self) -> None:
         if self.machine.phase is Phase.DOWN:
             last, self.run = self.run, Run(self)
             self.run.was_requested = last.is_next_requested
@@ -271,15 +271,13 @@ class Runner:
             if (streak := self.streak) is not None and streak.backoff is not None:
                 streak.backoff = None
                 self.run.limit_restart(streak, last)
-        run = self.run
-        run.begin()
+        self.run.begin()
         self.cue(Cue.LAUNCH)
         self.show()
         if self.spec.kind == "service" and not self.spec.takes_status:
             self.on_ready(None)
         if self._limits is not None:  # it is launched in its turn, so its token fires at once
             self.lifecycle.agenda.settle(self.advance)
-        return run
 
     def on_ready(self, value: object) -> None:
         run = self.run
@@ -341,8 +339,8 @@ class Runner:
         run = self.run
         if run.task is None:
             run.stopped_at = self.lifecycle.now()
-            if (streak := self.streak) is not None:
-                streak.start_backoff(run.stopped_at)
+            if self.entry.streak is not None and self.is_showing:
+                self.entry.streak.start_backoff(run.stopped_at)
             if not run.is_busy:
                 self.cue(Cue.ENDED)
 
@@ -375,7 +373,7 @@ class Runner:
             return False
         if self.machine.last_turn is LastTurn.TO_COME and (streak := self.streak) is not None:
             streak.backoff = streak.backoff and 0.0  # a backoff ends when its turn comes
-        self.machine.begin_last_turn()
+        self.machine.begin_turn(for_good=True)
         self._limits = limits_for(self, self._limits)
         return self.may_retry() and self.is_provided_for and not self.run.subtrees
 
@@ -399,12 +397,17 @@ class Runner:
 
     def _begin_turn(self) -> None:
         run, wave = self.run, self.lifecycle.shutdown.wave or self.waves[0]
+        self.machine.begin_turn(for_good=wave.for_good)
         awaits_start = False
-        if wave.for_good and self.wants_retries:
+        if wave.for_good and self.entry.streak is not None and self.wants_retries:
             self._limits = limits_for(self, self._limits)
             # A run that is back for a backlog may go on starting, and is called back when ready.
             awaits_start = self.machine.is_retrying and run.task is not None
-        calls_back = self.machine.owes_callback(for_good=wave.for_good) and not awaits_start
+        calls_back = (
+            self.spec.stop is not None
+            and self.machine.owes_callback(for_good=wave.for_good)
+            and not awaits_start
+        )
         run.turn = Turn(run, wave.cause, awaits_start)
         self.show()
         run.turn.begin(self._take_callback() if calls_back else None, self._limits)
@@ -422,7 +425,8 @@ class Runner:
             self.machine.end_last_turn()
             if self.machine.is_down or self.spec.main:
                 _losses.count_at_last_turn(self)
-        lifecycle, (waves, self.waves) = self.lifecycle, (self.waves, ())
+        lifecycle, waves = self.lifecycle, self.waves
+        self.waves = ()
         for each in (wave,) if wave is lifecycle.shutdown.wave else waves:
             for runner in each.release(self):
                 runner.wake()

@@ -53,8 +53,8 @@ class Turn:
     """
 
     __slots__ = (
-        "_awaits_start", "_cancel_at", "_is_graceful", "_lifecycle", "_move_on_at", "_run",
-        "_users", "callback_scope", "callback_task", "cause", "is_overdue", "is_patient",
+        "_awaits_start", "_began_at", "_cancel_at", "_is_graceful", "_lifecycle", "_move_on_at",
+        "_run", "_users", "callback_scope", "callback_task", "cause", "is_overdue", "is_patient",
     )  # fmt: skip
 
     def __init__(self, run: Run, cause: Shutdown, awaits_start: bool) -> None:
@@ -62,16 +62,19 @@ class Turn:
         self._run = run
         self._lifecycle = runner.lifecycle
         self.cause = cause
-        may_go_on = run.ready_at is not None or awaits_start or self._is_a_job_at_work
-        is_running = run.task is not None and not run.scope.cancel_called
-        self._is_graceful = self.is_patient = runner.spec.graceful and may_go_on and is_running
+        self._is_graceful = self.is_patient = (
+            runner.spec.graceful
+            and (run.ready_at is not None or awaits_start or self._is_a_job_at_work)
+            and (run.task is not None and not run.scope.cancel_called)
+        )
         self._awaits_start = awaits_start
         self._users = run.users if run.is_used else None  # while it waits for `use()` blocks
         self._cancel_at = self._move_on_at = inf
         self.callback_scope: trio.CancelScope | None = None  # while the callback runs
         self.callback_task: Task | None = None
         self.is_overdue = False
-        run.stopping_at, run.stopped_at = self._lifecycle.now(), None
+        self._began_at = run.stopping_at = self._lifecycle.now()
+        run.stopped_at = None
 
     @property
     def _is_a_job_at_work(self) -> bool:
@@ -95,7 +98,7 @@ class Turn:
         is_plain = callback is None and not (
             self._is_graceful or run.subtrees or run.token or self._users
         )
-        now = self._lifecycle.now()
+        now = self._began_at
         if is_plain and budget is not None and not budget.reserve_starts <= now < budget.deadline:
             # Such a run nearly always ends within a step, so it is spared the cost of an alarm.
             # If it is still there when the reserve starts, `tighten` gives it its deadlines.

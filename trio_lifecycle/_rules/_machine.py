@@ -277,12 +277,8 @@ class Machine:
                 return ()
             raise AssertionError(f"a runner that is {self.phase.name} cannot get {cue.name}")
         self.phase, actions = move
-        if self.phase in UP:
+        if self.is_down and self.phase in UP:
             self.is_down = False
-        elif cue is Cue.TURN and self.phase is Phase.RECYCLING:
-            self.is_down = True
-        elif cue is Cue.LAST_TURN:
-            self.begin_last_turn()
         return actions
 
     def take_over_from(self, old: "Machine") -> None:
@@ -297,7 +293,7 @@ class Machine:
 
     def announce(self, *, has_callback: bool) -> None:
         self.callback = Callback.AT_ANY_TURN if has_callback else Callback.NOT_OWED
-        if self.last_turn is LastTurn.BEGUN:
+        if self.is_down and self.last_turn is LastTurn.BEGUN:
             self.is_down = False
 
     def crash(self) -> None:
@@ -305,9 +301,9 @@ class Machine:
             self.callback = Callback.AT_LAST_TURN
 
     def owes_callback(self, *, for_good: bool) -> bool:
-        if self.callback is Callback.AT_LAST_TURN:
-            return for_good
-        return self.callback is Callback.AT_ANY_TURN
+        return self.callback is not Callback.NOT_OWED and (
+            for_good or self.callback is Callback.AT_ANY_TURN
+        )
 
     def pay_callback(self) -> None:
         self.callback = Callback.NOT_OWED
@@ -323,8 +319,10 @@ class Machine:
     def await_restart(self) -> None:
         self.is_down = True
 
-    def begin_last_turn(self) -> None:
-        if self.last_turn is LastTurn.TO_COME:
+    def begin_turn(self, *, for_good: bool) -> None:
+        if not for_good:
+            self.is_down |= self.phase is Phase.RECYCLING
+        elif self.last_turn is LastTurn.TO_COME:
             self.last_turn = LastTurn.BEGUN
 
     def end_retries(self) -> None:
