@@ -199,7 +199,9 @@ class Reload:
         if isinstance(awaited, Runner):
             where = f"; {awaited.path!r} was waiting at {position(awaited.run.tasks)}"
         error = TimeoutError(f"{what} within its timeout of {self.timeout:g}s{where}")
-        self._lifecycle.record.tell(None, "error", what, NOT_LOGGED, error=error, role="candidate")
+        if not self._swap.has_switched:
+            tell = self._lifecycle.record.tell
+            tell(None, "error", what, NOT_LOGGED, error=error, role="candidate")
         return error
 
 
