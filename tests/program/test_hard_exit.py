@@ -199,6 +199,9 @@ def test_it_names_the_first_few_threads_and_counts_the_rest():
             time.sleep(600)
         for _ in range(50):
             threading.Thread(target=culprit).start()
+        # On a busy machine, the cruder backstops would come first, and they name every thread.
+        from trio_lifecycle._program import _watchdog
+        _watchdog._FAULTHANDLER_ACTS = _watchdog._ALARM_ACTS = 30
         tl.run(running, shutdown_timeout=0.5)
     """)
     assert status == 1
