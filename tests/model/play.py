@@ -15,6 +15,7 @@ from trio_lifecycle.testing import explore
 
 from . import cases, rules
 from .changes import cases as changing_cases
+from .changes import features
 from .changes import rules as changing_rules
 from .changes.stage import Stage as ChangingStage
 from .shrink import shrink
@@ -24,10 +25,11 @@ from .work import rules as work_rules
 from .work.stage import Stage as WorkStage
 
 TRANSITIONS = {f"{phase.name} {cue.name}" for phase, row in TABLE.items() for cue in row}
+SIGNALS = signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 FAST_PATH = "the fast path of a turn"
 GENERATORS = {
     "fixed": cases.generate,
-    "changing": changing_cases.generate,
+    "changing": features.generate,
     "work": work_cases.generate,
 }
 # For each type of case: its stage, its rules, and the lowest level of the log that its stage reads.
@@ -87,14 +89,14 @@ def summary(reached):
 def play(case):
     make_stage, its_rules, lowest = KINDS[type(case)]
     stage = make_stage(case)
-    before = signal.getsignal(signal.SIGUSR1)
+    before = list(map(signal.getsignal, SIGNALS))
     with watching_logs(lowest and stage.note_log, lowest) as broken:
         try:
             explore(stage.main, schedules=1, seed=case.seed)
         finally:
             if broken:
                 raise AssertionError("an instrument broke") from broken[0].exc_info[1]
-    assert signal.getsignal(signal.SIGUSR1) is before
+    assert list(map(signal.getsignal, SIGNALS)) == before, "guarantee 11"
     its_rules.check(stage)
 
 

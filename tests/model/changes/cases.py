@@ -18,7 +18,8 @@ class Part:
     """A service. It is also the settings that `sync` compares."""
 
     name: str
-    kind: str = "status"  # or "job", "constant" (a job with equal results), "resource", "subtree"
+    # Or "job", "constant" (a job with equal results), "resource", "subtree", "group", "leader".
+    kind: str = "status"
     needs: tuple[str, ...] = ()
     lives: tuple[str, ...] = ()
     in_line: bool = True  # whether it waits for all that are listed before it
@@ -35,6 +36,12 @@ class Part:
     fault: str | None = None  # "start", "late", "crash", "stop"
     fault_runs: tuple[int, ...] = (0,)
     fault_time: float = 0
+    counts_hosts: bool = False  # whether `fault_runs` numbers the runs of its host, not its own
+    main: bool = False
+    work_time: float = 1  # after which a main service returns
+    check: str | None = None  # "inline" or "cached"
+    probe: str = "passes"  # or, once in each of `fault_runs`: "fails", "sleeps", "hangs"
+    losses: tuple[float, ...] = ()  # how long a leader keeps its lock, the first few times
     inner: tuple["Part", ...] = ()
 
     __repr__ = brief
@@ -46,7 +53,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Call:
-    verb: str  # "add", "remove", "sync", "restart", "reload"
+    verb: str  # "add", "remove", "sync", "restart", "reload", "hangup" (SIGHUP), "readiness"
     target: str = ""
     members: tuple[Part, ...] = ()
     time: float = 0
@@ -55,6 +62,7 @@ class Call:
     timeout: float = 60
     caller: str | None = None  # the path of a service, or None for a task outside
     where: str = "running"  # or "starting", "using", "stopping"
+    host: str | None = None  # the path of the service whose inner lifecycle is called
 
     __repr__ = brief
 
@@ -66,10 +74,15 @@ class Program:
     timeout: float = 10
     drain_delay: float = 0
     stop_after: int | None = None  # steps from the first call; None lets all come to rest first
-    stop_by: str = "stop"  # or "cancel"
+    stop_by: str = "stop"  # or "cancel", "signal"
+    second_signal: float | None = None  # seconds after the first
     seed: int = 0  # of the schedule
 
     __repr__ = brief
+
+    @property
+    def has_signals(self):
+        return self.stop_by == "signal" or any(call.verb == "hangup" for call in self.calls)
 
 
 KINDS = ["status", "status", "status", "job", "constant", "resource", "resource"]
@@ -151,8 +164,8 @@ def a_call(random, mood, paths, pool):
     return Call(**traits)
 
 
-def generate(seed):
-    random = Random(f"changes {seed}")
+def a_program(random):
+    """Return one with no more than services, subtrees and one group. `features` adds the rest."""
     aim = random.choice(AIMS)
     mood = aim | random.choice(TEMPERS)
     names = [f"s{i}" for i in range(random.randint(1, 3))]

@@ -31,6 +31,7 @@ class Unit:
     service: Any = None
     is_member: bool = False
     runs: list = field(default_factory=list)
+    leases: list = field(default_factory=list)  # of a leader's lock
 
     def __repr__(self):
         return f"<{self.path}>"
@@ -43,6 +44,23 @@ class Span:
     began: Moment
     ended: Moment = NEVER
     cancelled: bool = False
+
+
+@dataclass(eq=False)
+class Probe:
+    run: "Run"
+    was_on_offer: bool
+    began: Moment
+    ended: Moment = NEVER
+
+
+@dataclass(eq=False)
+class Lease:
+    """One holding of a leader's lock, and also the lock's value."""
+
+    began: Moment
+    lost: Moment = NEVER
+    ended: Moment = NEVER
 
 
 @dataclass(eq=False, repr=False)
@@ -61,6 +79,8 @@ class Run:
     left: Moment = NEVER  # when a resource was let close
     cancelled: Moment = NEVER
     failed: Moment = NEVER
+    sick: Moment = NEVER  # when a check of it that can restart it began to go wrong
+    finished: Moment = NEVER  # when a main service returned unasked
     ended: Moment = NEVER
     inner: Any = None
     callbacks: list = field(default_factory=list)
@@ -76,10 +96,14 @@ class Run:
         return self.beside is not None and self.beside.unit is self.unit
 
     @property
+    def is_done(self):
+        return self.finished < NEVER or (self.unit.part.is_job and self.ready < NEVER)
+
+    @property
     def stopping(self):
-        """The first sign that it was being stopped. A job that is done has only its callback."""
+        """The first sign that it was being stopped. One that is done has only its callback."""
         signs = [call.began for call in self.callbacks]
-        if not (self.unit.part.is_job and self.ready < NEVER):
+        if not self.is_done:
             signs += [self.asked, self.left, self.cancelled]
         return min(signs, default=NEVER)
 
@@ -95,6 +119,13 @@ class Constant:
     run: Run = field(compare=False)
 
 
+def lineage(run):
+    """Yield it, and the runs of the hosts around it."""
+    while run:
+        yield run
+        run = run.unit.world.host
+
+
 def run_of(value):
     return value.run if isinstance(value, Constant) else value
 
@@ -103,9 +134,11 @@ def run_of(value):
 class Attempt:
     call: Call
     caller: Run | None
+    world: Any  # whose controller is called, or None if there is no such
     began: Moment
     ended: Moment = NEVER
     outcome: str | None = None  # "returned", "raised", "cancelled", or "stopped" with its caller
     result: Any = None
     error: BaseException | None = None
     members: dict | None = None  # on return: by name, the run on offer or None
+    missing: list | None = None  # when readiness was answered: the critical units not on offer

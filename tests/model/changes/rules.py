@@ -5,7 +5,7 @@ with the library.
 """
 
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import trio
@@ -13,8 +13,9 @@ import trio
 import trio_lifecycle as tl
 
 from ..rules import CLOSE, leaves
+from . import feature_rules
 from .cases import GROUP
-from .records import NEVER, Scripted
+from .records import NEVER, Scripted, lineage
 
 TRIO = str(Path(trio.__file__).parent) + "/"
 AT_REST = {tl.ServiceState.RUNNING, tl.ServiceState.FINISHED, tl.ServiceState.FAILED}
@@ -36,13 +37,7 @@ def check(stage):
         judge.check_call(attempt)
     if stage.rest:
         judge.check_rest()
-
-
-def lineage(run):
-    """Yield it, and the runs of the hosts around it."""
-    while run:
-        yield run
-        run = run.unit.world.host
+    feature_rules.check(stage)
 
 
 class Judge:
@@ -50,6 +45,7 @@ class Judge:
         self.stage, self.top = stage, stage.top
         self.report = stage.top.app.report
         self.timeout = stage.case.timeout
+        self.forced = feature_rules.second_signal(stage)
         self.removals = [a.result for a in stage.attempts if a.call.verb == "remove" and a.result]
         self.reload_lines = [line for line in stage.log if line.event.startswith("reload")]
         self.told = [
@@ -65,10 +61,19 @@ class Judge:
 
     # What the rules ask about
 
+    def reload_of(self, run):
+        """Return the line that began the reload in which this run began: the innermost open one."""
+        earlier = self.stage.log[: run.lines_before]
+        latest = {line.path: line for line in earlier if line.event.startswith("reload")}
+        around = (latest.get(each.unit.world.path) for each in lineage(run))
+        begun = next((line for line in around if line and line.event == "reloading"), None)
+        return begun or latest.get(None)
+
     def verdict(self, run):
-        """Return the line that ended the reload in which this run began."""
-        later = self.stage.log[run.lines_before :]
-        return next((line for line in later if line.event.startswith("reload")), None)
+        """Return the line that ended that reload."""
+        begun, later = self.reload_of(run), self.stage.log[run.lines_before :]
+        ours = (line for line in later if line.path == (begun and begun.path))
+        return next((line for line in ours if line.event.startswith("reload")), None)
 
     def is_rejected(self, run):
         verdict = run.is_on_trial and self.verdict(run)
@@ -87,6 +92,8 @@ class Judge:
 
     def is_out_of_time(self, run, moment):
         """Whether a budget that covers this run can have reached its reserve."""
+        if self.forced <= moment or self.has_lost_its_lock(run, moment):
+            return True
         for each in lineage(run):
             world = each.unit.world
             if world.triggered <= moment:
@@ -99,12 +106,20 @@ class Judge:
                 since = began
         return moment.time - since >= 0.8 * self.timeout - CLOSE
 
+    def has_lost_its_lock(self, run, moment):
+        leases = (each.unit.world.lease for each in lineage(run))
+        return any(lease and lease.lost <= moment for lease in leases)
+
     def is_named_as_lost(self, run):
         """A loss is in the report, but that of a member or a rejected run may be in the log."""
         paths = {each.unit.path for each in lineage(run)}
         if paths.intersection(self.report.cut_short + self.report.abandoned):
             return True
-        is_apart = run.unit.path.startswith(f"{GROUP}/") or self.is_unseen(run)
+        is_apart = (
+            any(each.unit.is_member for each in lineage(run))
+            or self.is_unseen(run)
+            or self.has_lost_its_lock(run, run.closed)
+        )
         return (is_apart or run.ended > self.top.stopped) and any(
             line.event in ("cut_short", "abandoned") and line.path in paths
             for line in self.stage.log
@@ -137,6 +152,7 @@ class Judge:
                 retried = any(each.unit.part.during_shutdown for each in lineage(run))
                 assert retried, "nothing launches in a shutdown"
         late = {run.unit.path for run in stage.runs if run.closed > run.unit.world.stopped}
+        late |= {f"{p.run.unit.path}?" for p in stage.probes if p.ended > p.run.unit.world.stopped}
         assert set(self.report.abandoned) <= late, "only what still runs is abandoned"
 
     def check_overlaps(self):
@@ -192,14 +208,16 @@ class Judge:
     def check_reloads(self):
         switches = defaultdict(set)
         for run in self.stage.runs:
+            if run.beside and run.inner and run.inner.triggered < run.shown < NEVER:
+                is_done = run.unit.part.main and run.inner.trigger is tl.Trigger.COMPLETED
+                assert is_done, "it switched to a host whose new subtree was going down"
             if not run.is_on_trial:
                 continue
             assert run.unit.part.reloadable
             # A job that the switch restarts has its value on offer only once its callback is due.
             is_closing = any(each.began.time == run.shown.time for each in run.callbacks)
             if run.shown is not NEVER and not (run.unit.part.is_job and is_closing):
-                events = [line.event for line in self.stage.log[: run.lines_before]]
-                switches[events.count("reloading")].add(run.shown.step)
+                switches[id(self.reload_of(run))].add(run.shown.step)
             if self.is_rejected(run):
                 assert run.shown is NEVER, "a value from a failed reload was on offer"
                 for viewer in run.viewers:
@@ -218,21 +236,27 @@ class Judge:
     def check_who_was_stopped(self):
         """Before the shutdown, only what a change or a failure concerns is stopped."""
         stage, concerned = self.stage, set()
-        calls = [attempt.call for attempt in stage.attempts]
-        syncs = [call.members for call in calls if call.verb == "sync"]
-        added = {part.name for call in calls if call.verb == "add" for part in call.members}
-        targets = {call.target for call in calls if call.verb == "restart"}
-        targets |= {f"{GROUP}/{call.target}" for call in calls if call.verb == "remove"}
-        events = [line.event for line in self.reload_lines]
-        may_have_switched = events.count("reloading") > events.count("reload_failed")
+        made = [(each.call, each.world) for each in stage.attempts if each.world]
+        targets = {w.path_of(call.target) for call, w in made if call.verb == "restart"}
+        targets |= {w.path_of(f"{GROUP}/{c.target}") for c, w in made if c.verb == "remove"}
+        switches = Counter()
+        for line in self.reload_lines:
+            switches[line.path] += {"reloading": 1, "reload_failed": -1}.get(line.event, 0)
         for unit in stage.units:
-            part = unit.part
+            part, group = unit.part, unit.world.path_of(GROUP)
+            calls = [call for call, world in made if world is unit.world]
+            syncs = [call.members for call in calls if call.verb == "sync"]
+            added = {part.name for call in calls if call.verb == "add" for part in call.members}
+            around = [unit.world, *(each.unit.world for each in lineage(unit.world.host))]
+            may_have_switched = any(switches[world.path] > 0 for world in around)
             differs = any(part not in wanted or part.name in added for wanted in syncs)
             if (
                 unit.path in targets
-                or (unit.is_member and (differs or GROUP in targets or part.is_job))
+                or (unit.is_member and (differs or group in targets or part.is_job or part.main))
                 or (part.reloadable and may_have_switched)
                 or any(run.failed < NEVER and not self.is_unseen(run) for run in unit.runs)
+                or any(run.sick < NEVER for run in unit.runs)
+                or any(run.finished < NEVER for run in unit.runs if part.callback)
             ):
                 concerned.add(unit)
         for run in stage.runs:
@@ -243,13 +267,15 @@ class Judge:
                 assert run.unit in concerned, "the rest is left alone"
 
     def check_call(self, attempt):
-        stage, call = self.stage, attempt.call
+        stage, call, world = self.stage, attempt.call, attempt.world
+        if world is None or call.verb in ("hangup", "readiness"):  # which are no changes
+            return
         if stage.rest and attempt.began < stage.rest:
             assert attempt.ended.time < stage.rest.time, "every call returns or raises"
         if not attempt.caller:
-            due = max(attempt.began.time, self.top.stopped.time)
+            due = max(attempt.began.time, world.stopped.time)
             assert attempt.ended.time <= due, "no call outlasts the lifecycle"
-        if attempt.began > self.top.triggered and attempt.outcome != "stopped":
+        if attempt.began > world.triggered and attempt.outcome != "stopped":
             is_refused = isinstance(attempt.error, tl.Unavailable | LookupError)
             assert is_refused or attempt.outcome == "cancelled", "a shutdown refuses changes"
         if attempt.outcome == "stopped":
@@ -261,15 +287,15 @@ class Judge:
         if attempt.caller:  # it may have returned early
             return
         since = [run for run in stage.runs if run.began >= attempt.began]
-        if call.verb == "restart" and call.target != GROUP:
-            runs = [run for run in stage.runs if run.unit.path == call.target]
+        if call.verb == "restart" and call.target.split("/")[-1] != GROUP:
+            runs = [run for run in stage.runs if run.unit.path == world.path_of(call.target)]
             assert any(attempt.began <= r.ready <= attempt.ended for r in runs), "it is ready again"
         if call.verb == "add":
             runs = [run for run in since if run.unit.part is call.members[0]]
             assert any(min(run.ready, run.failed) <= attempt.ended for run in runs), "it was tried"
         if call.verb == "remove":
-            path = f"{GROUP}/{call.target}"
-            for run in stage.runs:
+            path = world.path_of(f"{GROUP}/{call.target}")
+            for run in (run for run in stage.runs if run.unit.world is world):
                 if run.unit.path == path and run.began < attempt.began < attempt.ended < run.closed:
                     assert self.is_unseen(run) or not attempt.result.clean, "it is gone, or named"
 
@@ -293,18 +319,19 @@ class Judge:
             other
             for other in self.stage.attempts
             if other is not attempt and other.call.verb in ("add", "remove", "sync")
+            if other.world is attempt.world
             if other.ended >= attempt.began and other.began.time >= attempt.began.time
         ]
         if not attempt.caller and not any(other.began <= attempt.ended for other in rivals):
             self.check_members(attempt.call, attempt.members)
-            if self.stage.rest and not rivals:
-                self.check_members(attempt.call, self.stage.members_at_rest)
+            if self.stage.rest and not rivals and attempt.world in self.stage.members_at_rest:
+                self.check_members(attempt.call, self.stage.members_at_rest[attempt.world])
 
     def check_members(self, call, members):
         wanted = {part.name: part for part in call.members}
         assert set(members) <= set(wanted), "a sync removes the absent"
         for name, part in wanted.items():
-            assert part.is_job or name in members, "a sync adds the new"
+            assert part.is_job or part.main or name in members, "a sync adds the new"
             if run := members.get(name):
                 assert run.unit.part == part, "a sync replaces what differs"
 
@@ -323,5 +350,5 @@ class Judge:
                 for held in run.holds:
                     current = stage.values_at_rest[held.unit]
                     is_equal = current and held.unit.part.kind == "constant"
-                    is_done = unit.part.is_job and not current
+                    is_done = (unit.part.is_job and not current) or run.finished < NEVER
                     assert current is held or is_equal or is_done, "it holds the current value"

@@ -1,47 +1,18 @@
 """Runs a program, makes its calls, and records what everyone saw. It judges nothing."""
 
+import signal
 from collections import defaultdict
-from contextlib import suppress
 
 import trio
 
 import trio_lifecycle as tl
 
 from ..stage import Moment
-from .actors import build
+from .actors import a_world, build
 from .cases import GROUP
-from .records import NEVER, Attempt, Line, Unit, run_of
+from .records import NEVER, Attempt, Line, Unit
 
 LAST_CALL = 10_000  # every script is finite, so by then all has come to rest
-
-
-class World:
-    """One lifecycle. A subtree makes a new one for each of its runs."""
-
-    def __init__(self, stage, parts, drain_delay=0, host=None):
-        self.stage, self.host = stage, host
-        self.triggered = self.stopped = NEVER
-        self.services = {}
-        self.before_group = {}
-        for part in parts:
-            if part.kind == "group":
-                self.before_group = dict(self.services)
-                self.services[part.name] = tl.group(name=part.name)
-            else:
-                path = f"{host.unit.path}/{part.name}" if host else part.name
-                self.services[part.name] = build(Unit(part, path, self), self.services)
-        self.app = tl.lifecycle(
-            *self.services.values(), shutdown_timeout=stage.case.timeout, drain_delay=drain_delay
-        )
-        self.token = self.app.token
-        stage.worlds.append(self)
-        stage.open_worlds.append(self)
-
-    def value(self, service):
-        try:
-            return run_of(self.app.value(service))
-        except (tl.Unavailable, LookupError):
-            return None
 
 
 class Stage(trio.abc.Instrument):
@@ -55,7 +26,9 @@ class Stage(trio.abc.Instrument):
         self.agenda = defaultdict(list)
         # Only these are looked at after each step, which is most of what a case costs.
         self.open_worlds, self.unasked, self.unshown = [], [], []
-        self.raised = self.group = self.rest = None
+        self.raised = self.rest = None
+        self.probes, self.signals = [], []  # signals are (number, moment)
+        self.first_handlers = {n: signal.getsignal(n) for n in (signal.SIGHUP, signal.SIGTERM)}
 
     def now(self):
         return Moment(self.step, trio.current_time())
@@ -97,15 +70,13 @@ class Stage(trio.abc.Instrument):
 
     def on_offer(self, unit):
         """Return the run whose value anyone would get under this unit's name."""
-        service = self.group.members.get(unit.part.name) if unit.is_member else unit.service
-        return service and unit.world.value(service)
-
-    def members(self):
-        members = self.group.members if self.group else {}
-        return {name: self.top.value(service) for name, service in members.items()}
+        world = unit.world
+        service = world.group.members.get(unit.part.name) if unit.is_member else unit.service
+        return service and world.value(service)
 
     async def main(self):
-        self.top = World(self, self.case.parts, self.case.drain_delay)
+        case = self.case
+        self.top = a_world(self, case.parts, drain_delay=case.drain_delay, signals=case.has_signals)
         self.outer = trio.CancelScope()
         async with trio.open_nursery() as callers:
             async with trio.open_nursery() as self.nursery:
@@ -133,7 +104,7 @@ class Stage(trio.abc.Instrument):
         if not self.top.token.cancelled:
             worlds = [world for world in self.worlds if world.triggered is NEVER]
             self.rest = self.now()
-            self.members_at_rest = self.members()
+            self.members_at_rest = {world: world.members() for world in worlds}
             self.values_at_rest = {u: self.on_offer(u) for u in self.units if u.world in worlds}
             self.states_at_rest = [world.app.statistics().services for world in worlds]
             self.top.app.stop()
@@ -141,11 +112,25 @@ class Stage(trio.abc.Instrument):
     def shut_down(self):
         if self.case.stop_by == "cancel":
             self.outer.cancel()
-        else:
+        elif self.case.stop_by == "stop":
             self.own_tasks.add(trio.lowlevel.spawn_system_task(self.call_stop))
+        elif self.send(signal.SIGTERM) and self.case.second_signal is not None:
+            self.own_tasks.add(trio.lowlevel.spawn_system_task(self.signal_again))
 
     async def call_stop(self):
         self.top.app.stop()
+
+    async def signal_again(self):
+        await trio.sleep(self.case.second_signal)
+        self.send(signal.SIGTERM)
+
+    def send(self, number):
+        """Raise a signal in this process, but only while the lifecycle handles it."""
+        is_handled = signal.getsignal(number) is not self.first_handlers[number]
+        if is_handled := is_handled and self.top.app.state is not tl.State.STOPPED:
+            self.signals.append((number, self.now()))
+            signal.raise_signal(number)
+        return is_handled
 
     async def call_from_outside(self, call):
         await trio.sleep_until(call.time)
@@ -168,13 +153,13 @@ class Stage(trio.abc.Instrument):
             await trio.lowlevel.checkpoint()
         if not self.attempts and self.case.stop_after is not None:
             self.agenda[self.step + self.case.stop_after].append(self.shut_down)
-        attempt = Attempt(call, caller, self.now())
+        attempt = Attempt(call, caller, self.world_for(call), self.now())
         self.attempts.append(attempt)
         try:
             with trio.CancelScope() as scope:
                 if call.cancel_after is not None:
                     self.agenda[self.step + call.cancel_after].append(scope.cancel)
-                attempt.result = await self.make(call)
+                attempt.result = await self.make(call, attempt.world)
         except Exception as error:
             attempt.outcome, attempt.error = "raised", error
         except trio.Cancelled:
@@ -182,27 +167,47 @@ class Stage(trio.abc.Instrument):
             raise
         else:
             attempt.outcome = "cancelled" if scope.cancelled_caught else "returned"
-            attempt.members = self.members()
+            attempt.members = attempt.world.members()
+            if call.verb == "readiness":
+                ours = (u for u in self.units if u.world is attempt.world and not u.is_member)
+                attempt.missing = [u for u in ours if u.part.critical and not self.on_offer(u)]
         finally:
             attempt.ended = self.now()
 
-    async def make(self, call):
-        app = self.top.app
+    def world_for(self, call):
+        """Return the latest lifecycle under that host."""
+        worlds = [world for world in self.worlds if world.path == call.host]
+        # The log could not tell the reloads of two such apart.
+        rivals = {each.world for each in self.attempts if each.call.verb == "reload"}
+        if call.verb == "reload" and any(w in rivals and w.stopped is NEVER for w in worlds[:-1]):
+            return None
+        return worlds[-1] if worlds else None
+
+    async def make(self, call, world):
+        if world is None:
+            raise tl.Unavailable("that host has no lifecycle to call")
+        app = world.app
+        if call.verb == "hangup":
+            if not self.send(signal.SIGHUP):
+                raise tl.Unavailable("nobody handles it")
+            return None
+        if call.verb == "readiness":
+            return await app.readiness()
         if call.verb == "reload":
             return await app.reload(timeout=call.timeout)
         if call.verb == "restart":
             return await app.restart(call.target)
-        if self.group is None:
-            with suppress(KeyError):
-                self.group = app.value(self.top.services[GROUP])
-        if self.group is None or (call.verb == "add" and not call.members):
+        if world.group is None and GROUP in world.services:
+            world.group = app.value(world.services[GROUP])
+        if world.group is None or (call.verb == "add" and not call.members):
             raise tl.Unavailable("the shrinker has taken what this call needs")
-        if call.verb == "remove":
-            return await self.group.remove(call.target)
-        if call.verb == "add":
-            return await self.group.add(self.a_member(call.members[0].name, call.members[0]))
-        return await self.group.sync({part.name: part for part in call.members}, self.a_member)
 
-    def a_member(self, name, part):
-        unit = Unit(part, f"{GROUP}/{name}", self.top, is_member=True)
-        return build(unit, self.top.before_group)
+        def a_member(name, part):
+            unit = Unit(part, world.path_of(f"{GROUP}/{name}"), world, is_member=True)
+            return build(unit, world.before_group)
+
+        if call.verb == "remove":
+            return await world.group.remove(call.target)
+        if call.verb == "add":
+            return await world.group.add(a_member(call.members[0].name, call.members[0]))
+        return await world.group.sync({part.name: part for part in call.members}, a_member)
