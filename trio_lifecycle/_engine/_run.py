@@ -39,10 +39,11 @@ class Run:
     """
 
     __slots__ = (
-        "_may_leave", "backlogs", "drains", "error", "held", "holders_error", "is_cut_short",
-        "is_failing", "is_next_requested", "is_read_by_body", "is_subtree", "ready_at", "result",
-        "runner", "scope", "start_timeout", "started_at", "stopped_at", "stopping_at", "subtrees",
-        "task", "token", "trouble", "turn", "users", "was_cancelled", "was_requested",
+        "_may_leave", "backlogs", "drains", "error", "has_lost_subtree", "held", "holders_error",
+        "is_cut_short", "is_failing", "is_next_requested", "is_read_by_body", "is_subtree",
+        "ready_at", "result", "runner", "scope", "start_timeout", "started_at", "stopped_at",
+        "stopping_at", "subtrees", "task", "token", "trouble", "turn", "users", "was_cancelled",
+        "was_requested",
     )  # fmt: skip
 
     scope: trio.CancelScope
@@ -76,6 +77,8 @@ class Run:
         self.result: Settings | None = None  # what a reloadable job returned, as it was then
         self.is_read_by_body = False
         self.is_subtree = False
+        #: Its own subtree has gone down, though its function may have yet to raise or return.
+        self.has_lost_subtree = False
         #: The channels that its holders drain, which closing its value may empty.
         self.backlogs: WeakSet[Backlog] | None = None
         #: What a resource is left with, since one of its holders failed or was cut short.

@@ -55,6 +55,9 @@ class Host:
         #: False for one that a request handler opens, say, which is no part of the host itself.
         self.is_own = trio.lowlevel.current_task() is self.run.task or not runner.is_up
         self.is_own |= subtree.made_by is not None
+        self._is_in_block = trio.lowlevel.current_task() is self.run.task and not subtree.made_by
+        if self._is_in_block:
+            self.run.has_lost_subtree = False
 
     @staticmethod
     def find(owner: object, subtree: Lifecycle) -> Host | None:
@@ -103,6 +106,12 @@ class Host:
         """Whether it is in a turn that has no deadline yet."""
         budget = self.runner.lifecycle.shutdown.budget
         return self.run.turn is not None and budget is not None and budget.deadline == inf
+
+    def note_stopped(self) -> None:
+        """Remember a subtree that takes its host with it, since the run is about to forget it."""
+        run = self.run
+        if self._is_in_block and run.ready_at is not None:
+            run.has_lost_subtree = run.is_subtree or self._subtree.has_failed
 
     def latest_end(self, now: float) -> float:
         """Return the time by which the subtree must have stopped."""

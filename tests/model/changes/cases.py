@@ -5,7 +5,6 @@ shrinker drop any item without mending the rest.
 """
 
 from dataclasses import dataclass, replace
-from random import Random
 
 from ..cases import brief, mostly, pick
 

@@ -1,6 +1,6 @@
 """What the manual promises of signals, main services, checks and leaders, amid changes."""
 
-from signal import SIGHUP, SIGTERM
+from signal import SIGTERM
 
 import trio_lifecycle as tl
 
@@ -43,7 +43,9 @@ def must_reload(stage, moment):
 def second_signal(stage):
     """Return the moment from which a signal may have ended the budget."""
     stops = [(n, at) for n, at in stage.signals if n == SIGTERM or not must_reload(stage, at)]
-    late = (at for n, at in stops if n == SIGTERM and at.time > stops[0][1].time + SAME_SIGNAL_WITHIN)
+    late = (
+        at for n, at in stops if n == SIGTERM and at.time > stops[0][1].time + SAME_SIGNAL_WITHIN
+    )
     return next(late, NEVER)
 
 

@@ -21,7 +21,12 @@ HOLDER = Part(
     "b", needs=("s0",), reloadable=True, start_time=0.5, stop_time=0.5, callback="quick",
     fault="late", fault_runs=(2,), fault_time=2,
 )  # fmt: skip
+CRASHES_IN_A_NEW_HOST = Part("z", fault="crash", fault_runs=(1,), counts_hosts=True)
 FOUND = {
+    "a new host that has yet to raise the error of its subtree": Program(
+        (Part("s0", "subtree", reloadable=True, inner=(CRASHES_IN_A_NEW_HOST,)),),
+        calls=(Call("reload", time=2),),
+    ),
     "a shutdown after the switch": Program(
         (Part("s0", reloadable=True, stop_time=0.5, callback="quick"),),
         calls=(Call("reload", time=2), Call("reload")),
