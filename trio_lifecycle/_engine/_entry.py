@@ -27,8 +27,23 @@ class Entry:
     """A service's name and history in one lifecycle, and the runners that it has."""
 
     __slots__ = (
-        "backlogs", "change", "cleanups", "gates", "group", "is_live", "last_error", "name",
-        "others", "restarts", "runner", "since", "state", "streak", "unfinished", "watchers",
+        "__weakref__",
+        "backlogs",
+        "change",
+        "cleanups",
+        "gates",
+        "group",
+        "is_live",
+        "last_error",
+        "name",
+        "others",
+        "restarts",
+        "runner",
+        "since",
+        "state",
+        "streak",
+        "unfinished",
+        "watchers",
     )  # fmt: skip
 
     def __init__(self, runner: Runner) -> None:
