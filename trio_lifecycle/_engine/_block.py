@@ -327,7 +327,7 @@ class Block:
             shutdown.cause, self._ending(), services, cancelled, *times
         )
         if lifecycle.host is not None:
-            lifecycle.host.note_stopped()
+            lifecycle.host.note_end()
         lifecycle.move_to(State.STOPPED, f" after {self.report.duration:.3g}s")
         for kind, count in shutdown.losses.items():
             if (more := count - _losses.LOGGED_IN_SHUTDOWN) > 0:

@@ -269,6 +269,7 @@ class Lifecycle:
             # A run that goes on to enter another lifecycle is not restarting this one.
             if host.run.turn is None and not (self.made_by or self.has_failed):
                 self.memory.inner.clear()
+            host.note_end()
             del host.run.subtrees[self]
             self.agenda.last.append(host.runner.lifecycle.advance)
             self.agenda.settle(host.runner.advance)

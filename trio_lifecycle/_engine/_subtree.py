@@ -107,11 +107,12 @@ class Host:
         budget = self.runner.lifecycle.shutdown.budget
         return self.run.turn is not None and budget is not None and budget.deadline == inf
 
-    def note_stopped(self) -> None:
-        """Remember a subtree that takes its host with it, since the run is about to forget it."""
+    def note_end(self) -> None:
+        """Note whether the subtree, which has stopped or unwound, takes its host with it."""
         run = self.run
         if self._is_in_block and run.ready_at is not None:
             run.has_lost_subtree = run.is_subtree or self._subtree.has_failed
+        self._is_in_block = False  # the run may have entered another before its second end
 
     def latest_end(self, now: float) -> float:
         """Return the time by which the subtree must have stopped."""
