@@ -1,6 +1,7 @@
 """Play many random cases, across cores: python -m tests.model --cases 1000000 --jobs 2."""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -15,6 +16,8 @@ BATCH = 500
 
 def play_batch(kinds, seeds):
     """Return how many were played, what they reached, and the failure that ended the batch."""
+    # Each case leaves cycles, and with the defaults the collector walks it again while it runs.
+    gc.set_threshold(50_000)
     with counting() as reached:
         for played, seed in enumerate(seeds, 1):
             try:

@@ -24,7 +24,8 @@ from .work import cases as work_cases
 from .work import rules as work_rules
 from .work.stage import Stage as WorkStage
 
-TRANSITIONS = {f"{phase.name} {cue.name}" for phase, row in TABLE.items() for cue in row}
+NAMES = {(phase, cue): f"{phase.name} {cue.name}" for phase, row in TABLE.items() for cue in row}
+TRANSITIONS = set(NAMES.values())
 SIGNALS = signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 FAST_PATH = "the fast path of a turn"
 GENERATORS = {
@@ -67,8 +68,8 @@ def counting():
     real_cue, real_begin = Runner.cue, Turn.begin
 
     def cue(runner, cue):
-        if cue in TABLE[phase := runner.machine.phase]:
-            reached[f"{phase.name} {cue.name}"] += 1
+        if name := NAMES.get((runner.machine.phase, cue)):
+            reached[name] += 1
         real_cue(runner, cue)
 
     def begin(turn, *arguments):

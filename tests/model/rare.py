@@ -76,7 +76,7 @@ RARE = [
         )
     ),
     # STARTING/ENDED
-    Case((Script("s0", start_time=2, fault="return"),), triggers=((7, "signal"),)),
+    Case((Script("s0", start_time=2, fault="return"),), triggers=((8, "signal"),)),
     # RUNNING/GIVE_UP, STALE_STARTING/READY
     Case(
         (
@@ -129,8 +129,7 @@ RARE = [
             Script("s1", needs=(0,)),
             Script("s2", check="good"),
         ),
-        triggers=((50, "signal"),),
-        seed=61545,
+        triggers=((25, "signal"),),
     ),
     # FAILING/ENDED, RECYCLING/GIVE_UP
     Case(
@@ -141,7 +140,7 @@ RARE = [
         body="raise",
         body_time=8,
     ),
-    # RETURNED/LAST_TURN, RUNNING/DONE, RUNNING/ENDED, STOPPING/OUT_OF_TIME
+    # RETURNED/LAST_TURN, RUNNING/DONE_FOR_GOOD, RUNNING/ENDED, STOPPING/OUT_OF_TIME
     Case(
         (
             Script("s0", kind="main_job"),
@@ -167,6 +166,13 @@ RARE = [
     ),
     # PENDING/CALL_OFF
     Case((Script("s0"),), triggers=((5, "signal"),)),
+    # STOPPING/DONE_FOR_GOOD
+    Case(
+        (
+            Script("s0", kind="main_job", start_time=2, token=False, callback="quick"),
+            Script("s1", after=(), fault="crash"),
+        )
+    ),
     # FAILED/REVIVE
     Program((Part("s0", critical=False, fault="start"),), calls=(Call("restart", "s0", time=1),)),
     # STOPPING/RECALL

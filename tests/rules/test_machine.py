@@ -1,16 +1,24 @@
 """Every reachable phase and cue of the state machine, with no Trio."""
 
+from itertools import product
+
 import pytest
 
 from trio_lifecycle import ServiceState
 from trio_lifecycle._rules._machine import (
     GIVEN_UP,
+    LEAVING,
+    SHOWING,
     SHOWN,
     TABLE,
+    TOO_LATE,
+    UNSEEN,
     UP,
     Action,
     Cue,
+    Machine,
     Phase,
+    Role,
     visible_moves,
 )
 
@@ -70,3 +78,104 @@ def test_every_state_can_be_reached_and_can_end():
     ends = {ServiceState.STOPPED, ServiceState.SKIPPED, ServiceState.ABANDONED}
     assert {state for state, after in moves.items() if not after} == ends
     assert all(after & ends for after in moves.values() if after)
+
+
+def machine_after(*cues, role=Role.CURRENT):
+    machine = Machine(role)
+    for cue in cues:
+        machine.move(cue)
+    return machine
+
+
+def state_of(machine):
+    return machine.phase, machine.role, machine.callback, machine.last_turn, machine.is_down
+
+
+@pytest.mark.parametrize("phase", Phase)
+def test_a_cue_moves_it_or_is_too_late_or_raises(phase):
+    for cue in Cue:
+        machine = Machine(Role.CURRENT)
+        machine.phase = phase
+        before, is_too_late = state_of(machine), phase in TOO_LATE.get(cue, ())
+        if cue in TABLE[phase]:
+            assert not is_too_late
+            assert (machine.move(cue), machine.phase) == TABLE[phase][cue][::-1]
+            continue
+        if is_too_late:
+            assert machine.move(cue) == ()
+        else:
+            with pytest.raises(AssertionError, match=f"is {phase.name} cannot get {cue.name}$"):
+                machine.move(cue)
+        assert state_of(machine) == before
+
+
+def test_no_cue_that_begins_or_ends_a_run_is_ever_ignored():
+    assert not {Cue.LAUNCH, Cue.ENDED, Cue.LAST_TURN, Cue.REVIVE} & set(TOO_LATE)
+
+
+@pytest.mark.parametrize(("new_role", "old_role"), list(product(Role, Role)))
+def test_only_a_candidate_takes_over_and_only_from_the_current(new_role, old_role):
+    new, old = Machine(new_role), Machine(old_role)
+    if (new_role, old_role) == (Role.CANDIDATE, Role.CURRENT):
+        new.take_over_from(old)
+        assert (new.role, old.role) == (Role.CURRENT, Role.RETIRING)
+    else:
+        with pytest.raises(AssertionError, match="cannot take over"):
+            new.take_over_from(old)
+        assert (new.role, old.role) == (new_role, old_role)
+
+
+@pytest.mark.parametrize("role", Role)
+def test_leaving_is_final_and_changes_nothing_that_others_see(role):
+    machine = Machine(role)
+    machine.leave()
+    left = machine.role
+    assert left in LEAVING
+    assert (left in SHOWING, left in UNSEEN) == (role in SHOWING, role in UNSEEN)
+    assert not machine.may_launch(may_start=True, may_restart=True)
+    machine.leave()
+    assert machine.role is left
+
+
+def test_a_callback_is_owed_once_and_after_a_crash_only_at_the_last_turn():
+    def owed():
+        return machine.owes_callback(for_good=False), machine.owes_callback(for_good=True)
+
+    machine = machine_after(Cue.LAUNCH)
+    machine.crash()
+    assert owed() == (False, False)
+    machine.announce(has_callback=True)
+    assert owed() == (True, True)
+    machine.crash()
+    assert owed() == (False, True)
+    machine.pay_callback()
+    assert owed() == (False, False)
+
+
+@pytest.mark.parametrize("settle", [Machine.pay_callback, Machine.end_last_turn])
+def test_it_does_not_close_while_a_callback_can_still_come(settle):
+    machine = machine_after(Cue.LAUNCH, Cue.READY, Cue.ENDED)
+    machine.announce(has_callback=True)
+    assert not machine.may_close()
+    settle(machine)
+    assert machine.may_close()
+
+
+def test_it_is_down_from_its_turn_in_a_restart_until_it_is_ready_again():
+    machine = machine_after(Cue.LAUNCH, Cue.READY, Cue.RECALL, Cue.TURN)
+    machine.begin_turn(for_good=False)
+    for cue in Cue.ENDED, Cue.LAUNCH, Cue.READY:
+        assert machine.is_down
+        machine.move(cue)
+    assert not machine.is_down
+
+
+@pytest.mark.parametrize("end", [Machine.end_retries, Machine.end_last_turn])
+def test_in_its_last_turn_it_is_retried_only_while_that_could_help(end):
+    machine = machine_after(Cue.LAUNCH, Cue.RECALL, Cue.ENDED)
+    assert machine.may_retry(could_help=False)
+    machine.begin_turn(for_good=True)
+    assert machine.may_retry(could_help=True) and not machine.may_retry(could_help=False)
+    end(machine)
+    machine.begin_turn(for_good=True)
+    assert not machine.may_retry(could_help=True)

@@ -120,7 +120,6 @@ _RECYCLES = _to(_P.RECYCLING, _A.BEGIN_TURN)
 _IS_ABANDONED = _to(_P.ABANDONED)
 
 _IN_GOOD_RUN = {
-    _C.DONE: _FINISHES,
     _C.DONE_FOR_GOOD: _FINISHES,
     _C.ENDED: _RETURNS,
     _C.GIVE_UP: _GIVES_UP_IN_RUN,
@@ -149,6 +148,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
     },
     _P.STARTING: {
         **_IN_GOOD_RUN,
+        _C.DONE: _FINISHES,
         _C.READY: _to(_P.RUNNING, _A.COME_UP),
         _C.RECALL: _to(_P.STALE_STARTING, _A.GO_DOWN),
     },
