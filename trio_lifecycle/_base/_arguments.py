@@ -82,6 +82,19 @@ def plain_function(what: str, fn: object) -> None:
         raise TypeError(f"{what} cannot be awaited here: write `def`, and not `async def`")
 
 
+def takes(what: str, fn: Callable[..., Any], *given: str) -> None:
+    """Accept a function that can be called with just these positional arguments."""
+    found = parameters(fn)
+    has_room = found.takes_any_positional or len(found.positional) >= len(given)
+    if not found.is_wrapped and (
+        not has_room or found.required.difference(found.positional[: len(given)])
+    ):
+        raise TypeError(
+            f"{name_for(fn, None)} cannot be called as {what}({', '.join(given)}): give it just "
+            "those parameters, or bind the others with functools.partial"
+        )
+
+
 def name_for(fn: object, name: str | None) -> str:
     """Return `name`, or by default the function's."""
     if name is None:
@@ -196,9 +209,19 @@ def check_call(
     return found.keywords
 
 
+class Placeholder:
+    """The base of what `need` returns, which only a service's own function may be given."""
+
+
 def takes_value(what: str, fn: Callable[..., Any]) -> bool:
     """Tell whether a callback or probe asks for its service's value."""
     function(what, fn)
+    bound = (*fn.args, *fn.keywords.values()) if isinstance(fn, partial) else ()
+    if any(issubclass(type(each), Placeholder) for each in bound):
+        raise TypeError(
+            f"{what} gets no need(): only a service's own function does. For the value of "
+            "its own service, give it one positional parameter"
+        )
     found = parameters(fn)
     if found.required - set(found.positional[:1]):
         raise TypeError(

@@ -87,6 +87,7 @@ class Spec:
     has_start_timeout: bool
     endless: bool
     contains: tuple[Service[Any], ...]
+    graceful_as_given: bool | None
     is_group: bool = False
 
     @property
@@ -183,7 +184,9 @@ class Service(Generic[T_co]):
     def replace(self, **options: Unpack[Options]) -> Self:
         """Return a new service that differs from this one in these options."""
         other = copy.copy(self)
-        spec = _specify(self._spec.kind, self._spec.fn, **(self.options | options))
+        # A default that was worked out from other options is worked out again.
+        kept = self.options | {"graceful": self._spec.graceful_as_given}
+        spec = _specify(self._spec.kind, self._spec.fn, **(kept | options))
         other._spec = spec.but(is_group=self._spec.is_group)
         return other
 
@@ -211,7 +214,7 @@ class LiveNeed(Service[Any]):
         )
 
 
-class _Need:
+class _Need(_arguments.Placeholder):
     """What `need` returns. It stands for a value until the service is described."""
 
     def __init__(self, service: Service[Any]) -> None:
@@ -244,20 +247,25 @@ def take_needs(fn: Callable[..., T], options: Options) -> Callable[..., T]:
 
     An adapter that wraps a function of the user's calls this first.
     """
+    if not isinstance(options, dict):
+        raise TypeError(f"write take_needs(fn, options), with a dict of options, not {options!r}")
     if not isinstance(fn, partial):
         return fn
-    if any(type(each) is _Need for each in fn.args):
+    # Python does not always merge one partial into another.
+    inner, args, keywords = fn.func, fn.args, fn.keywords
+    while isinstance(inner, partial):
+        args, keywords, inner = inner.args + args, inner.keywords | keywords, inner.func
+    if any(type(each) is _Need for each in args):
         raise TypeError(f"need() cannot be a positional argument: {_HOW_TO_NEED}")
-    inner = take_needs(fn.func, options)
-    found = {key: each._service for key, each in fn.keywords.items() if type(each) is _Need}
-    if not found and inner is fn.func:
+    found = {key: each._service for key, each in keywords.items() if type(each) is _Need}
+    if not found:
         return fn
     given = _check_needs(options.get("needs", {}))
     for key in found.keys() & given.keys():
         raise TypeError(f"{key!r} is given by need() and in needs= too: keep one of them")
     options["needs"] = {**given, **found}
-    rest = {key: each for key, each in fn.keywords.items() if key not in found}
-    return partial(inner, *fn.args, **rest)
+    rest = {key: each for key, each in keywords.items() if key not in found}
+    return partial(inner, *args, **rest)
 
 
 def resource(
@@ -339,6 +347,7 @@ def _specify(
     keywords = _arguments.check_call(fn, name, offered, needs)
     takes_status = kind == "service" and "task_status" in keywords
     takes_token = "stop_token" in keywords
+    graceful_as_given = graceful
     may_wait = graceful or (graceful is None and takes_token)
     if graceful is None and kind == "job":
         graceful = not main  # a batch may take hours, so there is no point in waiting for it
@@ -383,7 +392,7 @@ def _specify(
     return Spec(
         kind, fn, name, needs, after, stop, graceful, start_timeout, stop_timeout,
         critical, main, restart, checks, takes_status, takes_token, stop_takes_value, reloadable,
-        lives, has_start_timeout, endless, contains,
+        lives, has_start_timeout, endless, contains, graceful_as_given,
     )  # fmt: skip
 
 
@@ -402,6 +411,24 @@ def _check_contents(contains: Iterable[Service[Any]]) -> tuple[Service[Any], ...
                 raise duplicate_name(name)
             names.add(name)
     return services
+
+
+def check_overrides(
+    overrides: Mapping[Service[Any], Service[Any]] | None, services: tuple[Service[Any], ...]
+) -> Mapping[Service[Any], Service[Any]]:
+    overrides = {} if overrides is None else overrides
+    if not isinstance(overrides, Mapping):
+        raise TypeError(
+            f"overrides maps services to services, as in {{db: fake_db}}: {overrides!r}"
+        )
+    _arguments.several("overrides", [*overrides, *overrides.values()], Service)
+    for other in overrides.values():
+        if other in services and other not in overrides:
+            raise ValueError(
+                f"{other.name!r} is listed, and is an override too, so it would run twice: list "
+                "only the real service, as in lifecycle(db, overrides={db: fake_db})"
+            )
+    return overrides
 
 
 def not_listed_before(name: str, other: Service[Any]) -> ValueError:

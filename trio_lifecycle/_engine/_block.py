@@ -1,7 +1,7 @@
 """The `async with` block of a lifecycle: its start, the waits of its shutdown, and its report."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from math import inf
 from typing import Protocol
@@ -236,7 +236,14 @@ class Block:
             with trio.move_on_at(shutdown.triggered_at + longest_delay(shutdown.timeout)):
                 async with trio.open_nursery() as nursery:
                     for wait in shutdown.delays:
-                        nursery.start_soon(wait)
+                        nursery.start_soon(self._delay, wait)
+
+    async def _delay(self, wait: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await wait()
+        except Exception as error:  # it is the user's, and the services must still get their turns
+            text = "waits no longer for a function that was to delay its shutdown, and has failed"
+            self._lifecycle.record.tell(None, "delay_error", text, logging.ERROR, error=error)
 
     async def _stop_body(self, budget: Budget) -> None:
         body, lifecycle = self.body, self._lifecycle
@@ -328,6 +335,9 @@ class Block:
         )
         if lifecycle.host is not None:
             lifecycle.host.note_end()
+        for real in lifecycle.listing.unreached:
+            text = f"has replaced nothing for {real.name!r}, which is not listed and was no member"
+            lifecycle.record.tell(None, "override_unused", text, logging.WARNING)
         lifecycle.move_to(State.STOPPED, f" after {self.report.duration:.3g}s")
         for kind, count in shutdown.losses.items():
             if (more := count - _losses.LOGGED_IN_SHUTDOWN) > 0:

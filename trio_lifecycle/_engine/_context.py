@@ -7,10 +7,10 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._base import _arguments
-from .._base._errors import describe
+from .._base._errors import describe, is_a
 from .._base._text import text_of
 from .._data._loss import Loss
-from .._data._service import Service
+from .._data._service import Service, check_overrides
 from .._data._states import State
 from .._rules._machine import Role
 from . import _failure
@@ -41,7 +41,9 @@ class ServiceContext:
     It stays the same object through restarts. The new run of a reload has another.
     """
 
-    def __init__(self, _runner: Runner, /) -> None:
+    def __init__(self, _runner: Runner | None = None, /) -> None:
+        if not isinstance(_runner, Runner):
+            raise TypeError("a ServiceContext is not made: call current_service() in a service")
         self._runner = _runner
         self._lifecycle = _runner.lifecycle
 
@@ -123,7 +125,10 @@ class ServiceContext:
         return a text that says what is lost, which counts as cut short. So does its error.
         """
         _arguments.plain_function("cleanup", cleanup)
+        _arguments.takes("cleanup", cleanup, "host_is_back")
         name = self._runner.name
+        if self.has_ended or not (self._runner.run.is_busy or self.will_run_again):
+            raise RuntimeError(f"{self.name!r} has ended: call on_end() while it is running")
 
         def call(lives_on: bool) -> Loss | None:
             try:
@@ -137,7 +142,8 @@ class ServiceContext:
     @enable_ki_protection
     def fail(self, error: Exception) -> None:
         """Fail now, as if it had raised, but go on running until its turn to stop."""
-        _arguments.instance("the argument of fail()", error, Exception)
+        if not is_a(error, Exception):
+            raise TypeError(f'fail() takes an error, as in fail(OSError("why")), not {error!r}')
         if self._runner.run.task is None:
             raise RuntimeError(f"{self.name!r} is not running, so it cannot fail") from error
         self._lifecycle.agenda.heed_requests()
@@ -150,6 +156,8 @@ class ServiceContext:
 
         While it ``is_failing``, time does not count towards the ``reset_after`` of its policy.
         """
+        if isinstance(why, bool):
+            raise TypeError(f'write degrade("why"), or degrade(None) if it is well, not {why!r}')
         run = self._runner.run
         run.trouble, run.is_failing = None if why is None else text_of(why), is_failing
         if is_failing and (streak := self._runner.streak) is not None:
@@ -162,8 +170,10 @@ class ServiceContext:
 
         This is for the time that traffic takes to end. It lasts for three eighths of the budget at
         most, and a ``drain_delay`` takes its place. To give the same function again does nothing.
+        Its error is logged, and ends its wait.
         """
         _arguments.function("wait", wait)
+        _arguments.takes("wait", wait)
         self._lifecycle.root.shutdown.delays[wait] = None
 
     @property
@@ -184,7 +194,8 @@ class ServiceContext:
         nothing in a shutdown, and counts for health only once it has started. One that is
         ``hidden`` logs nothing, shows nowhere, and is for this service alone to stop.
         """
+        overrides = check_overrides(overrides, services)
         timeout = self.stop_timeout if hidden else None
-        app = Controller(services, (), timeout, 0, None, overrides or {}, self._runner)
+        app = Controller(services, (), timeout, 0, None, overrides, self._runner)
         app._lifecycle.record.is_silent = hidden
         return app

@@ -1,7 +1,7 @@
 """The public face of a lifecycle."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from threading import get_ident
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast
@@ -145,6 +145,11 @@ class Controller:
         What that cuts short is logged and is in its own report, but not in that of its host.
         """
         shutdown, reason = self._lifecycle.shutdown, text_of(reason)
+        if self.state not in (State.NEW, State.STOPPED) and not shutdown.is_on_the_loop():
+            raise RuntimeError(
+                "abort() was called from another thread: "
+                "write trio.from_thread.run_sync(app.abort, reason)"
+            )
         self._lifecycle.is_aborted = True
         shutdown.request(Shutdown(Trigger.STOP, reason))
         shutdown.force(reason)
@@ -252,19 +257,15 @@ class Controller:
         """Return a new channel of state changes from now on. It is like :meth:`errors`."""
         return self._lifecycle.record.subscribe(as_event, deep=deep)
 
-    @contextmanager
-    def watch(self, listener: Callable[[Fact], object]) -> Iterator[None]:
+    def watch(self, listener: Callable[[Fact], object]) -> AbstractContextManager[None]:
         """During the block, call ``listener(fact)`` for all that happens here and in subtrees.
 
         It is called at that very moment, in the middle of the bookkeeping. So it may look, take
         notes and wake a task, but must not block or change the lifecycle. Its error is logged.
         """
         _arguments.plain_function("listener", listener)
-        self._lifecycle.record.listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._lifecycle.record.listeners.remove(listener)
+        _arguments.takes("listener", listener, "fact")
+        return self._lifecycle.record.heard_by(listener)
 
     def statistics(self, *, deep: bool = False) -> Statistics:
         """Return a snapshot, with subtrees if ``deep``. It may be taken from any thread."""

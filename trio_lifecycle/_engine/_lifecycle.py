@@ -176,7 +176,7 @@ class Lifecycle:
         self.host, self.root, self.agenda = host, outer.root, outer.agenda
         host.run.subtrees[self] = None
         outer._loose_ends += 1
-        self.record.put_inside(outer.record, host.runner.name)
+        self.record.put_inside(outer.record, host.runner.name, host.runner.name_of_role)
         if host.is_own:
             self.memory = outer.memory.of(host.runner.name)
             self.root.may_hide_reloadable |= self.may_hide_reloadable
@@ -254,6 +254,7 @@ class Lifecycle:
         if entry.runner not in self.runners and not entry.others:  # the name is free again
             del self.entries[entry.name]
             self.memory.inner.pop(entry.name, None)
+            self.root.may_hide_reloadable.discard(entry)
             self.listing.know_as(entry, ())
             if self.record.is_heard():
                 self.record.tell(entry.name, "forgotten", "is no member any more", NOT_LOGGED)

@@ -43,12 +43,13 @@ class Listing:
         for service in services:
             self._list(service)
         reached = set(self._with_contents(services)) if overrides else ()
-        for real in overrides:
-            if real not in reached:
-                raise ValueError(
-                    f"overrides names {real._spec.name!r}, which is not listed: list the real "
-                    "service, as in lifecycle(db, overrides={db: fake_db})"
-                )
+        #: Those that `overrides` names, and that can only come as a member, or inside one.
+        self.unreached = {real: None for real in overrides if real not in reached}
+        if self.unreached and not any(each._spec.is_group for each in reached):
+            raise ValueError(
+                f"overrides names {next(iter(self.unreached)).name!r}, which is not listed: list "
+                "the real service, as in lifecycle(db, overrides={db: fake_db})"
+            )
         for check in checks:
             self._claim_for_check(check.name)
             if check._takes_value:
@@ -165,9 +166,13 @@ class Listing:
 
     # Runners that come and go
 
-    def plan_member(self, group: Runner, name: str, spec: Spec) -> tuple[Spec, Node]:
+    def plan_member(self, group: Runner, name: str, service: Service[Any]) -> tuple[Spec, Node]:
         """Return what a member of this group would have, or raise if it cannot be one."""
         path, node = f"{group.name}/{name}", group.node
+        spec = self.overrides.get(service, service)._spec
+        for each in self._with_contents([service]) if self.overrides else ():
+            for lifecycle in self._lifecycle.lineage():
+                lifecycle.listing.unreached.pop(each, None)
         namesake = self._lifecycle.entries.get(path)
         if path in self._check_names or (namesake is not None and namesake.group is None):
             raise duplicate_name(path)
@@ -183,6 +188,10 @@ class Listing:
                         f"for: list {other.name!r} before {group.name!r}, and if the group has "
                         "after=[...], add it there"
                     )
+                if entry is None:  # this raises if the host has no such value, before it is added
+                    for needs, is_live in (spec.needs, False), (spec.lives, True):
+                        if other in needs.values():
+                            self._value_from_outside(other, is_live=is_live)
             named = dict.fromkeys([*node.named, *self._nodes_named_by(spec)])
             node = Node(node.rank, node.is_stacked, list(named), node.depth)
         checks = tuple(check._named(f"{path}/{check.name}") for check in spec.checks)

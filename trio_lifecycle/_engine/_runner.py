@@ -160,9 +160,11 @@ class Runner:
         for provider in providers.values():
             provider.holders[self] = None
 
+    def name_of_role(self) -> str:
+        return self.machine.role.name.lower()
+
     def tell(self, kind: str, text: str, level: int = logging.INFO, **more: Any) -> None:
-        role = self.machine.role.name.lower()
-        self.lifecycle.record.tell(self.name, kind, text, level, role=role, **more)
+        self.lifecycle.record.tell(self.name, kind, text, level, role=self.name_of_role(), **more)
 
     def show(self) -> None:
         """Tell of its state. Phases that pass within one step are never shown."""

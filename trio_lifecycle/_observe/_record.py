@@ -1,7 +1,8 @@
 """The one stream of what happens to a lifecycle. Logs, events and errors are made from it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -50,10 +51,12 @@ class Record:
         self._channels: dict[tuple[object, bool], Broadcast[Any]] = {}
         self._outer: Record | None = None
         self._host = ""
+        self._role_of_host: Callable[[], str] = lambda: "current"
         #: What goes before its names, as the outermost lifecycle knows them.
         self.prefix = ""
 
-    def put_inside(self, outer: "Record", host: str) -> None:
+    def put_inside(self, outer: "Record", host: str, role_of_host: Callable[[], str]) -> None:
+        self._role_of_host = role_of_host
         self._outer, self._host, self.prefix = outer, host, f"{outer.prefix}{host}/"
 
     def is_heard(self) -> bool:
@@ -96,7 +99,18 @@ class Record:
                 log(logging.ERROR, None, "listener_error", "a listener has failed", error=error)
         if self._outer is not None:
             name = self._host if fact.service is None else f"{self._host}/{fact.service}"
-            self._outer._pass_on(replace(fact, service=name, depth=fact.depth + 1))
+            # Seen from outside, all that is inside a candidate is one too, and so on.
+            outer = self._role_of_host()
+            role = fact.role if outer in ("current", "removed") else outer
+            self._outer._pass_on(replace(fact, service=name, role=role, depth=fact.depth + 1))
+
+    @contextmanager
+    def heard_by(self, listener: Callable[[Fact], object]) -> Iterator[None]:
+        self.listeners.append(listener)
+        try:
+            yield
+        finally:
+            self.listeners.remove(listener)
 
     def subscribe(
         self, convert: Callable[[Fact], T | None], *, deep: bool

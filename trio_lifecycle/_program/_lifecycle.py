@@ -5,7 +5,7 @@ from typing import Any
 
 from .._base import _arguments
 from .._data._check import Check
-from .._data._service import Service
+from .._data._service import Service, check_overrides
 from .._engine._controller import Controller
 from .._rules._budget import DEFAULT_TIMEOUT, RESERVE
 from ._signals import Signals
@@ -48,17 +48,6 @@ def lifecycle(
             f"raise shutdown_timeout to {drain_delay / (1 - RESERVE):g} or more"
         )
     checks = _arguments.several("checks", checks, Check)
-    overrides = {} if overrides is None else overrides
-    if not isinstance(overrides, Mapping):
-        raise TypeError(
-            f"overrides maps services to services, as in {{db: fake_db}}: {overrides!r}"
-        )
-    _arguments.several("overrides", [*overrides, *overrides.values()], Service)
-    for other in overrides.values():
-        if other in services and other not in overrides:
-            raise ValueError(
-                f"{other.name!r} is listed, and is an override too, so it would run twice: list "
-                "only the real service, as in lifecycle(db, overrides={db: fake_db})"
-            )
+    overrides = check_overrides(overrides, services)
     handler = Signals(signals, None)
     return Controller(services, checks, shutdown_timeout, drain_delay, handler, overrides)

@@ -189,7 +189,7 @@ class Group:
             what = "add() takes" if name is None else "make() must return"
             raise TypeError(f"{what} a Service(...), resource(...) or job(...), not {service!r}")
         name = _arguments.name_for(None, service.name if name is None else name)
-        spec, node = self._lifecycle.listing.plan_member(self._runner, name, service._spec)
+        spec, node = self._lifecycle.listing.plan_member(self._runner, name, service)
         names = [service]
         if name != service.name:
             names.append(copy.copy(service))
