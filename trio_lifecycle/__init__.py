@@ -1,5 +1,8 @@
 """Start Trio services in order, keep them healthy, and stop them in order within a budget."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ._base._public import publish as _publish
 from ._data._backoff import Backoff
 from ._data._check import Check, CheckResult, Degraded, Health
@@ -20,10 +23,13 @@ from ._services._periodic import periodic
 from ._services._timers import Timers
 
 __all__ = [
+    "Address",
     "Backoff",
     "Check",
     "CheckResult",
     "CheckStatus",
+    "CommandResult",
+    "Commands",
     "Controller",
     "Degraded",
     "Ending",
@@ -49,8 +55,10 @@ __all__ = [
     "Timers",
     "Trigger",
     "Unavailable",
+    "Worker",
     "current_controller",
     "current_service",
+    "current_worker",
     "group",
     "job",
     "lifecycle",
@@ -62,4 +70,30 @@ __all__ = [
     "take_needs",
 ]
 
-_publish(globals(), __all__)
+# Only servers and the control socket need these, so each is imported at its first use.
+_LATE = {
+    "Address": "._workers._address",
+    "CommandResult": "._workers._commands",
+    "Commands": "._workers._commands",
+    "Worker": "._workers._worker",
+    "current_worker": "._workers._worker",
+}
+
+if _typing.TYPE_CHECKING:
+    from ._workers._address import Address
+    from ._workers._commands import CommandResult, Commands
+    from ._workers._worker import Worker, current_worker
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(_LATE[name], __name__), name)
+        _publish(globals(), [name])
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATE})
+
+
+_publish(globals(), [name for name in __all__ if name not in _LATE])

@@ -173,7 +173,7 @@ def test_importing_the_library_loads_none_of_the_command():
     done = python("-c", "import sys, trio_lifecycle; print(*sys.modules)")
     loaded = done.stdout.split()
     assert "trio_lifecycle" in loaded
-    parts = {"_command", "_commands", "_worker", "_wire", "_control", "adapters"}
+    parts = {"_command", "_workers", "_wire", "_control", "adapters"}
     ours = [name for name in loaded if name.startswith("trio_lifecycle.")]
     assert [name for name in ours if parts & set(name.split("."))] == []
     assert not {"argparse", "mmap"} & set(loaded)

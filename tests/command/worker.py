@@ -84,6 +84,7 @@ def main():
         await reach("start")
         task_status.started()
         await stop_token.wait()
+        say("in-service-at-turn", tl.current_service().in_service)
         await reach("drain")
 
     async def work(stop_token):
@@ -106,9 +107,28 @@ def main():
             with stop_token.scope():
                 await trio.sleep(0.01 if jobs else POLL)
 
+    async def lead(stop_token):
+        say("leading")
+        await stop_token.wait()
+
+    async def reload_soon(task_status, stop_token):
+        task_status.started()
+        await reach("reload")
+        await tl.current_controller().reload()
+        say("reloaded")
+        await stop_token.wait()
+
+    extras = []
+    if SETTINGS.get("timers"):
+        extras.append(tl.periodic(lambda: say("tick"), every=3600, name="tick"))
+        lock = adapters.file_lock(f"{RELEASE.name}.lock")
+        extras.append(adapters.leader(lock, tl.Service(lead)))
+    reloadable = SETTINGS.get("reloads", False)
     sickness = []
     servers = {
-        name: adapters.tcp_server(answer, host="127.0.0.1", port=port, name=name)
+        name: adapters.tcp_server(
+            answer, host="127.0.0.1", port=port, name=name, reloadable=reloadable
+        )
         for name, port in SETTINGS.get("tcp", {"tcp": 0}).items()
     }
     if SETTINGS.get("probes"):
@@ -123,9 +143,11 @@ def main():
         adapters.systemd(),
         adapters.control_socket("control.sock"),
         tl.Service(store),
+        *extras,
         *servers.values(),
         tl.Service(gate, needs=servers),
         tl.Service(work),
+        *([tl.Service(reload_soon)] if reloadable else []),
         checks=[tl.Check(lambda: not sickness, name="well", liveness=True)],
         shutdown_timeout=SETTINGS.get("budget", 120),
     )

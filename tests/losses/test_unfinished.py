@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle._program._commands import Commands
+from trio_lifecycle import Commands
 from trio_lifecycle.testing import fake, sweep
 
 from ..helpers import explored, steady

@@ -7,6 +7,7 @@ from math import isnan
 from typing import NoReturn
 
 from .._base._text import one_line
+from .._workers._commands import COMMANDS
 from . import _client
 
 _ABOUT = """Run a trio_lifecycle program on many cores, or look into one that is running.
@@ -26,17 +27,12 @@ def main() -> NoReturn:
     parser = _Parser(prog="trio-lifecycle", description=_ABOUT)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     serve = _add_serve(commands)
-    for name, about in {
-        "status": "show the state of each service; exit with 0 if the program is ready",
-        "restart": "restart one service, with those that hold its value",
-        "reload": "reload the reloadable services; under serve, deploy new code",
-        "stop": "stop the program; exit with 0 if its report is clean",
-    }.items():
+    for name, (about, takes_name) in COMMANDS.items():
         command = commands.add_parser(name, help=about, description=f"{about.capitalize()}.")
         command.add_argument(
             "path", metavar="PATH", help="as given to control_socket() in the program"
         )
-        if name == "restart":
+        if takes_name:
             command.add_argument("name", metavar="NAME", help="such as db, or tenants/acme")
         if name == "status":
             command.add_argument("--json", action="store_true", help="print JSON, for programs")
@@ -46,8 +42,8 @@ def main() -> NoReturn:
         sys.exit("trio-lifecycle: this command needs POSIX")
     if arguments.command != "serve":
         sys.exit(_client.run(arguments))
-    from ._master import serve as run_master
-    from ._settings import Settings
+    from .._workers._master._main import serve as run_master
+    from .._workers._master._settings import Settings
 
     command_line = _program(serve, arguments)
     settings = Settings(

@@ -5,11 +5,11 @@ import json
 import os
 import socket
 import sys
-from typing import Any
 
 from .._base._text import one_line
 from .._base._wire import BadMessage, Message, decode, encode
 from .._observe._status import render
+from .._workers._commands import Status, WorkerStatus
 
 _LONGEST_WAIT = 1e6  # longer timeouts overflow
 
@@ -78,7 +78,7 @@ def _print(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _status_text(status: dict[str, Any]) -> str:
+def _status_text(status: Status) -> str:
     parts = [f"process {status['pid']} is {_ready(status)}"]
     if status["lifecycle"] is not None:
         parts.append(render(status["lifecycle"]))
@@ -93,5 +93,5 @@ def _status_text(status: dict[str, Any]) -> str:
     return "\n".join(parts)
 
 
-def _ready(status: dict[str, Any]) -> str:
+def _ready(status: Status | WorkerStatus) -> str:
     return "ready" if status["ready"] else "NOT READY"

@@ -18,7 +18,7 @@ from .._data._service import Service
 from .._data._states import Trigger
 from .._engine._controller import Controller
 from .._engine._lifecycle import Lifecycle
-from . import _culprits, _output, _role
+from . import _culprits, _output
 from ._exit_hook import after_exit_handlers, before_threads_are_joined
 from ._lifecycle import lifecycle
 from ._signals import Signals
@@ -56,10 +56,13 @@ def run(
     )
     handler.check()
     main: Callable[[], Awaitable[str | int | None]] = partial(_main, app)
-    if (link := _role.take_link()) is not None:
-        from ._worker import Worker  # only a worker needs this
+    # These are imported late, since only a worker needs them.
+    from .._workers._environment import take_link
 
-        main = partial(Worker(app, *link, app._lifecycle.shutdown.timeout).run, main)
+    if (link := take_link()) is not None:
+        from .._workers._worker import as_worker
+
+        main = as_worker(main, app, *link)
     ownership = _Ownership(app._lifecycle, handler)
     try:
         ownership.take()

@@ -4,16 +4,24 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Unpack
+from typing import Unpack
 
 import trio
 
-from .. import Controller, Options, Service, StopToken, current_controller
-from .._base._wire import BadMessage, Message, Wire, encode
-from .._program import _role
-from .._program._commands import Commands, Result, explain
+from .. import (
+    Address,
+    CommandResult,
+    Commands,
+    Controller,
+    Options,
+    Service,
+    StopToken,
+    current_controller,
+    current_worker,
+)
+from .._base._wire import BadMessage, Wire, encode
 from ._common import named
-from ._listen import Address, Claim, Server
+from ._listen import Claim, Server
 
 _LONGEST_REQUEST = 2**16
 _REQUEST_WITHIN = 5.0
@@ -50,13 +58,13 @@ def serve_commands(
     async def run(
         *, task_status: trio.TaskStatus[None], stop_token: StopToken, **needs: object
     ) -> None:
-        if (worker := _role.worker) is not None:  # the master answers for all its workers
-            key = (await worker.borrow(control=os.path.abspath(path), label=path))["key"]
+        if (worker := current_worker()) is not None:  # the master answers for all its workers
+            close = await worker.open_control_socket(path)
             try:
                 task_status.started()
                 await stop_token.wait()
             finally:
-                worker.give_back(key)
+                close()
             return
         commands = commands_for(current_controller())
         server = Server(stop_token, for_probes=True)
@@ -99,7 +107,7 @@ class _Connection:
                 return
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._tell_progress, wire)
-                result = await self._obey(request)
+                result = await self._commands.obey(request.get("command"), request.get("name"))
                 nursery.cancel_scope.cancel()
             await self._answer(wire, result)
 
@@ -112,25 +120,7 @@ class _Connection:
         if self._wire is not None:
             self._wire.close()
 
-    async def _obey(self, request: Message) -> Result:
-        try:
-            match request.get("command"), request.get("name"):
-                case "status", _:
-                    return await self._commands.status()
-                case "reload", _:
-                    return await self._commands.reload()
-                case "restart", str(name):
-                    return await self._commands.restart(name)
-                case "restart", _:
-                    return {"ok": False, "text": "restart needs the name of a service"}
-                case other, _:
-                    text = f"there is no command {other!r}; there are status, restart, reload, stop"
-                    return {"ok": False, "text": text}
-        except Exception as error:
-            return {"ok": False, "text": explain(error)}
-        raise AssertionError  # pragma: no cover  (the last case takes anything)
-
-    async def _answer(self, wire: Wire, result: Result) -> None:
+    async def _answer(self, wire: Wire, result: CommandResult) -> None:
         seconds = self._server.linger if self._server.draining.is_set() else _ANSWER_WITHIN
         with trio.move_on_after(seconds) as self._answering:
             await wire.send(type="result", **result)
@@ -144,16 +134,16 @@ class _Connection:
 
     async def _stop(self, wire: Wire) -> None:
         """Run as a system task, which must be gone by the time that the lifecycle's block is."""
-        app: Any = self._commands.app
+        app = self._commands.app
         # With a plain socket, the answer can be sent even while Trio is ending.
         sock = socket.socket(fileno=wire.socket.detach())
         try:
-            app.stop("the stop command")
+            with trio.move_on_after(_PROGRESS_EVERY):
+                await self._commands.stop()
             while app.report is None:
+                _send_at_once(sock, type="progress", text=self._commands.progress())
                 with trio.move_on_after(_PROGRESS_EVERY):
                     await app.wait()
-                    break
-                _send_at_once(sock, type="progress", text=self._commands.progress())
         finally:
             if app.report is not None:
                 _send_at_once(sock, type="result", **self._commands.stopped())

@@ -21,7 +21,7 @@ from ._lock_support import OwnLock, in_own_thread, incurable, note_reached, step
 
 # `flock` cannot be awaited, and a thread that waited for it could not be cancelled.
 _POLL = 0.1
-# Any file may have just taken the place of another, whose holder needs time to notice.
+# Any file may have just taken the place of another, whose owner needs time to notice.
 _SETTLE = 0.5
 _LONGEST = 64
 
@@ -43,7 +43,7 @@ _CURES = {
 def file_lock(path: str | os.PathLike[str], **options: Unpack[Options]) -> Service[int]:
     """Make a lock for :func:`leader`, which one process of this host holds at a time.
 
-    Its value is a number that grows with each new holder, and is never less than the clock in
+    Its value is a number that grows with each new owner, and is never less than the clock in
     microseconds. The file is made if it is missing, but its folder is not. POSIX only.
     The options are those of :class:`~trio_lifecycle.Service`.
     """
@@ -171,8 +171,8 @@ def _mark(path: str, held: ExitStack) -> bool:
     """Mark the file's name as taken until `held` closes. Return false if another has marked it.
 
     The mark is a lock on one byte of the folder, so it outlasts the file, and keeps others out
-    while the holder of a deleted file is paused or is slow to end. Where the system has no such
-    locks, or the folder cannot be read, only `_SETTLE` protects that holder.
+    while the owner of a deleted file is paused or is slow to end. Where the system has no such
+    locks, or the folder cannot be read, only `_SETTLE` protects that owner.
     """
     if sys.platform == "linux":
         import fcntl

@@ -7,8 +7,8 @@ import trio
 
 from .. import Options, Service, StopToken
 from .._base import _arguments
-from ._campaign import Campaign
 from ._common import named
+from ._leader_run import LeaderRun
 
 
 def leader(
@@ -44,9 +44,9 @@ def leader(
     async def lead(
         task_status: trio.TaskStatus[None], stop_token: StopToken, **needs: object
     ) -> None:
-        campaign = Campaign(stop_token, lock, services)
-        await campaign.check(options.get("start_timeout", inf))
+        leader_run = LeaderRun(stop_token, lock, services)
+        await leader_run.check(options.get("start_timeout", inf))
         task_status.started()
-        await campaign.run()
+        await leader_run.run()
 
     return Service(lead, **options)

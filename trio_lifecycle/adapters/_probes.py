@@ -6,9 +6,8 @@ from typing import Unpack
 
 import trio
 
-from .. import Controller, Options, Service, StopToken, current_controller
+from .. import Controller, Options, Service, StopToken, current_controller, current_worker
 from .._base import _arguments
-from .._program import _role
 from ._asgi import import_hypercorn, serve
 from ._common import AsgiApp, Message, Receive, Send, check_port, named
 from ._listen import note_probe, server_service
@@ -39,7 +38,7 @@ def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
             return 405, {"error": "use GET or HEAD"}
         note_probe(is_for_readiness=path == "/readyz")
         health = await view()
-        if _role.worker is not None and _role.worker.is_replaced:
+        if (worker := current_worker()) is not None and worker.is_replaced:
             # Its successors are in service, and the one who asks cannot tell them from it.
             health = replace(health, healthy=True)
         content = health.to_dict()

@@ -14,7 +14,7 @@ from .. import Options, Service, StopToken, current_service
 from .._base import _arguments
 from .._base._call_back import call_back
 from ._common import named
-from ._process_group import POLL, TIME_TO_KILL, Group, open_group
+from ._process_group import POLL, TIME_TO_KILL, ProcessGroup, open_process_group
 from ._process_output import Output, Redirect
 from ._systemd import VARIABLES
 
@@ -93,8 +93,10 @@ def process(
         async with out.open(stdout=stdout, stderr=stderr):
             popen |= out.streams
             pipes = [pipe.fd for pipe in out.pipes]
-            async with open_group(arguments, orphan_grace, signal_group, pipes, **popen) as group:
-                child = group.leader
+            async with open_process_group(
+                arguments, orphan_grace, signal_group, pipes, **popen
+            ) as process_group:
+                child = process_group.leader
                 try:
                     out.attach(child)
                     task_status.started(child)
@@ -105,8 +107,8 @@ def process(
                     stopping = stop_token.cancelled or current_service().shutting_down
                     out.make_room()
                     # A leader that has gone by itself can no longer stop its workers.
-                    group.ask_to_stop(whole=signal_group or unasked)
-                    await _see_out(group, kill_after, stop_token, is_asked=not unasked)
+                    process_group.ask_to_stop(whole=signal_group or unasked)
+                    await _see_out(process_group, kill_after, stop_token, is_asked=not unasked)
             if is_main and child.returncode == 0 and not stop_token.cancelled and out.error is None:
                 out.readers_go_on, uncounted[child] = True, out
         status = child.returncode or 0
@@ -148,18 +150,18 @@ def _counting_unread(
 
 
 async def _see_out(
-    group: Group, kill_after: float | None, token: StopToken, *, is_asked: bool
+    process_group: ProcessGroup, kill_after: float | None, token: StopToken, *, is_asked: bool
 ) -> None:
     """Give the group its time, and note what its end has cost."""
     began = trio.current_time()
-    if not await _ends_in_time(group, kill_after, token):
+    if not await _ends_in_time(process_group, kill_after, token):
         took = trio.current_time() - began
         is_turn_over = token.cancelled and (kill_after is None or took < kill_after)
         token.note_cut_short(
             f"its process group had to be killed after {took:.1f}s: have it exit on SIGTERM, "
             f"or raise {'shutdown_timeout' if is_turn_over else 'kill_after'}"
         )
-    status = group.leader.returncode
+    status = process_group.leader.returncode
     if is_asked and status is not None and status not in _OBEYED:
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         token.note_cut_short(
@@ -167,7 +169,9 @@ async def _see_out(
         )
 
 
-async def _ends_in_time(group: Group, kill_after: float | None, token: StopToken) -> bool:
+async def _ends_in_time(
+    process_group: ProcessGroup, kill_after: float | None, token: StopToken
+) -> bool:
     """Wait until the group is gone or it is time to kill it, and tell whether it is gone."""
     began = trio.current_time()
 
@@ -179,12 +183,12 @@ async def _ends_in_time(group: Group, kill_after: float | None, token: StopToken
 
     # Shielded, so that a process that is merely cancelled still gets its time. That calls for
     # polling the deadline, which may shrink; so do the others in its group, who are not ours.
-    while (leading := group.leader.poll() is None) or await group.is_alive():
+    while (leading := process_group.leader.poll() is None) or await process_group.is_alive():
         if trio.current_time() >= kill_at():
             return False
         with trio.move_on_after(POLL, shield=True):
             if leading:
-                await group.leader.wait()
+                await process_group.leader.wait()
             else:
                 await trio.sleep_forever()
     return True

@@ -43,7 +43,7 @@ kill -s KILL -- "-$$"
 """
 
 
-class Group:
+class ProcessGroup:
     def __init__(self, leader: trio.Process, to_guard: int) -> None:
         self.leader = leader
         self._to_guard = to_guard
@@ -95,9 +95,9 @@ class Group:
 
 
 @asynccontextmanager
-async def open_group(
+async def open_process_group(
     command: list[str], grace: float, whole: bool, pipes: Sequence[int], **popen: Any
-) -> AsyncIterator[Group]:
+) -> AsyncIterator[ProcessGroup]:
     """Start `command` in a session of its own, and on leaving, kill what is left of its group.
 
     If we die first, it gets SIGTERM, with its `whole` group or alone, and `grace` seconds.
@@ -116,12 +116,12 @@ async def open_group(
             )
         try:
             leader = await trio.lowlevel.open_process(command, start_new_session=True, **popen)
-            group = Group(leader, ours)
+            process_group = ProcessGroup(leader, ours)
             try:
                 os.write(ours, b"%d\n" % leader.pid)  # the pipe is empty, so this cannot block
-                yield group
+                yield process_group
             finally:
-                await group.kill()
+                await process_group.kill()
         finally:
             guard.kill()
             with trio.CancelScope(shield=True):

@@ -1,4 +1,4 @@
-"""A lock for many hosts: a Redis key with an expiry, which its holder renews."""
+"""A lock for many hosts: a Redis key with an expiry, which its owner renews."""
 
 import logging
 import secrets
@@ -29,14 +29,14 @@ _RELEASE_WITHIN = 0.5
 def redis_lock(url: str, key: str, *, ttl: float = 15, **options: Unpack[Options]) -> Service[int]:
     """Make a lock for :func:`leader`, which one client of a Redis server holds at a time.
 
-    Its value is a number that grows with each new holder, and is never less than Redis's clock in
+    Its value is a number that grows with each new owner, and is never less than Redis's clock in
     microseconds. It needs the ``redis`` extra.
 
     Args:
         url: Such as ``redis://:password@host:6379/0``, ``rediss://...`` or ``unix:///path``.
         key: The lock's key. It also uses ``key + ":fence"`` and ``key + ":notes"``.
-        ttl: The seconds for which a holder that dies keeps others out, and for which nobody leads
-            when Redis may have forgotten a holder, as at the first use of a key. The lock counts
+        ttl: The seconds for which an owner that dies keeps others out, and for which nobody leads
+            when Redis may have forgotten an owner, as at the first use of a key. The lock counts
             as lost once two thirds of this have passed since the last good renewal was sent.
         options: Those of :class:`~trio_lifecycle.Service`.
     """

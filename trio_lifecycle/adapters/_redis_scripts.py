@@ -10,10 +10,10 @@ gone back to a snapshot. The notes tell those apart from a release. They are six
 | --------- | ------------------------------------------------------------------------------- |
 | `run`     | The server's `run_id`, which changes at a restart or a failover.                |
 | `fence`   | The number, as it was when the notes were written.                              |
-| `holder`  | The token of the last holder that kept notes.                                   |
+| `owner`   | The token of the last owner that kept notes.                                    |
 | `free_at` | Until this millisecond of Redis's clock, somebody may lead even with no lease.  |
 | `evicted` | The server's count of evicted keys.                                             |
-| `lasts`   | For a holder that keeps no notes, as in version 0.1: a time that its lease will |
+| `lasts`   | For an owner that keeps no notes, as in version 0.1: a time that its lease will |
 |           | outlast unless it is released. Otherwise 0.                                     |
 
 Lua's numbers are doubles, and print with 14 digits. So fencing numbers stay strings throughout.
@@ -27,15 +27,15 @@ local now = tonumber(string.sub(clock, 1, -4))
 local server = redis.call('INFO', 'server')
 local run = string.match(server, 'run_id:(%w+)') or '-'
 local evicted = string.match(redis.call('INFO', 'stats'), 'evicted_keys:(%d+)') or '0'
-local holder, fence = redis.call('GET', KEYS[1]), redis.call('GET', KEYS[2])
+local owner, fence = redis.call('GET', KEYS[1]), redis.call('GET', KEYS[2])
 local old_notes = redis.call('GET', KEYS[3])
 
 local function less(a, b) return #a < #b or (#a == #b and a < b) end
 local function higher(a, b) return less(a, b) and b or a end
-local function write_notes(last_holder, free_at, lasts)
+local function write_notes(last_owner, free_at, lasts)
     local number = string.match(fence or '', '^%d+$') or seen
     local notes = string.format(
-        '%s %s %s %.0f %s %.0f', run, number, last_holder, free_at, evicted, lasts)
+        '%s %s %s %.0f %s %.0f', run, number, last_owner, free_at, evicted, lasts)
     if notes ~= old_notes then redis.call('SET', KEYS[3], notes) end
 end
 """
@@ -52,7 +52,7 @@ local left = redis.call('PTTL', KEYS[1])
 if left == -1 then return foreign(KEYS[1], 'a lease, since it never expires') end
 local noted = {}
 if old_notes then
-    noted.run, noted.fence, noted.holder, noted.free_at, noted.evicted, noted.lasts =
+    noted.run, noted.fence, noted.owner, noted.free_at, noted.evicted, noted.lasts =
         string.match(old_notes, '^(%S+) (%d+) (%S+) (%d+) (%d+) (%d+)')
     if not noted.run then return foreign(KEYS[3], 'the notes of a lock') end
 end
@@ -83,11 +83,11 @@ elseif not noted.run then
     -- Only a restart or an eviction can have taken a lease and left the number.
     local uptime = tonumber(string.match(server, 'uptime_in_seconds:(%d+)') or 0)
     free_at = now + ttl
-    if holder or evicted == '0' then free_at = free_at - math.max(uptime - 1, 0) * 1000 end
+    if owner or evicted == '0' then free_at = free_at - math.max(uptime - 1, 0) * 1000 end
 elseif noted.run ~= run then
     free_at = math.max(free_at, now + ttl)
-elseif not holder and (lasts > 0 or fence ~= noted.fence) then
-    -- The last holder kept no notes. A lease that went early was evicted, or else released.
+elseif not owner and (lasts > 0 or fence ~= noted.fence) then
+    -- The last owner kept no notes. A lease that went early was evicted, or else released.
     if evicted ~= noted.evicted then
         free_at = math.max(free_at, now + ttl)
     elseif now < lasts then
@@ -95,17 +95,17 @@ elseif not holder and (lasts > 0 or fence ~= noted.fence) then
     end
 end
 
-if holder then
-    local keeps_notes = holder == noted.holder or holder == 'unknown'
-    -- The count matters only for a holder that keeps no notes, so spare Redis a write.
+if owner then
+    local keeps_notes = owner == noted.owner or owner == 'unknown'
+    -- The count matters only for an owner that keeps no notes, so spare Redis a write.
     if keeps_notes and noted.run == run then evicted = noted.evicted end
-    write_notes(noted.holder or '-', free_at, keeps_notes and 0 or now + left * 0.9)
+    write_notes(noted.owner or '-', free_at, keeps_notes and 0 or now + left * 0.9)
     return {{0, fence, 0}}
 end
 if now < free_at then
     -- This stands in for the lease that may be lost, and keeps version 0.1 out as well.
     redis.call('SET', KEYS[1], 'unknown', 'PX', string.format('%.0f', free_at - now))
-    write_notes(noted.holder or '-', free_at, 0)
+    write_notes(noted.owner or '-', free_at, 0)
     return {{0, fence, free_at - now}}
 end
 if less(fence, clock) then redis.call('SET', KEYS[2], clock) end
@@ -118,7 +118,7 @@ return {{1, fence, 0}}
 
 # These two begin with a write that Redis allows when it is full. It then lets a script finish.
 RENEW = f"""{_COMMON}
-if holder ~= token then return 0 end
+if owner ~= token then return 0 end
 redis.call('PEXPIRE', KEYS[1], ARGV[2])
 if not fence then redis.call('SET', KEYS[2], seen) end
 write_notes(token, now + ttl, 0)
@@ -126,7 +126,7 @@ return 1
 """
 
 RELEASE = f"""{_COMMON}
-if holder ~= token then return 0 end
+if owner ~= token then return 0 end
 redis.call('DEL', KEYS[1])
 write_notes(token, 0, 0)
 return 1

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import trio
 
-from .. import Options, Service, StopToken
+from .. import Options, Service, StopToken, take_needs
 from .._base import _arguments
 from ._common import check_port, named
 from ._listen import STALLED, Claim, Server, Wait, _kernel, resolve_all, server_service
@@ -26,6 +26,7 @@ def tcp_server(
     is closed when it ends. ``host`` and ``port`` are as for :func:`trio.open_tcp_listeners`.
     """
     _arguments.function("handler", handler)
+    handler = take_needs(handler, options)
     check_port(port)
     named(options, "tcp_server")
 

@@ -11,7 +11,7 @@ from typing import Unpack
 import outcome
 import trio
 
-from .. import Options, Service, StopToken
+from .. import Options, Service, StopToken, take_needs
 from .._base import _arguments
 from .._base._log import log
 from ._common import named
@@ -25,6 +25,7 @@ def thread(fn: Callable[..., object], **options: Unpack[Options]) -> Service[Non
     thread limiter. The options are those of :class:`~trio_lifecycle.Service`.
     """
     _arguments.function("fn", fn)
+    fn = take_needs(fn, options)
     if inspect.iscoroutinefunction(fn):
         raise TypeError("thread() is for blocking code: pass an async function to Service()")
     name = named(options, "thread")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import trio
 
-from ... import Options, Service, StopToken
+from ... import Options, Service, StopToken, take_needs
 from ..._base import _arguments
 from ..._base._call_back import call_back
 from .._common import AsgiApp, named
@@ -42,6 +42,7 @@ def asgi_server(
         options: Those of :class:`~trio_lifecycle.Service`.
     """
     _arguments.function("app", app)
+    app = take_needs(app, options)
     if not isinstance(config, import_hypercorn().Config):
         raise TypeError(
             "config must be Hypercorn's, such as "

@@ -7,8 +7,9 @@ import socket
 import trio
 from hypercorn import Config
 
+from ... import Address
 from .._common import AsgiApp
-from .._listen import Address, Claim, Connection, Lease, Server
+from .._listen import Claim, Connection, Lease, Server
 from . import _hypercorn, _settings, _tls
 from ._connection import HttpConnection
 from ._lifespan import Lifespan

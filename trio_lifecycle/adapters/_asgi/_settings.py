@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from hypercorn import Config
 
-from ... import ServiceContext
+from ... import Address, ServiceContext
 from ..._base._log import log
-from .._listen import Address, Claim, Lease, parse_bind
+from .._listen import Claim, Lease, parse_bind
 from . import _hypercorn
 
 _NO_EFFECT = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hypercorn import Config
 
-from .._listen import Address
+from ... import Address
 
 _NEED_A_CERTIFICATE = (
     "alpn_protocols",

@@ -5,7 +5,7 @@ the next. `_server` accepts, and runs, contains and drains each connection, and 
 finds those whose clients make no progress.
 """
 
-from ._address import Address, parse_bind, resolve_all
+from ._address import parse_bind, resolve_all
 from ._listeners import Claim
 from ._server import Connection, Server, server_service
 from ._sources import Lease
@@ -15,7 +15,6 @@ from ._traffic import note_probe
 __all__ = [
     "STALLED",
     "UNSENT",
-    "Address",
     "Claim",
     "Connection",
     "Lease",

@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from functools import cache
 
-from ._address import Address
+from ... import Address
 
 _FIRST_DESCRIPTOR = 3
 _ANY_HOST = ("0.0.0.0", "::")

@@ -1,41 +1,15 @@
-"""Where a server wants to listen."""
+"""Turning what the user wrote into the addresses to listen on."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import trio
 
+from ... import Address
+
 _DEFAULT_PORT = 8000
-
-
-@dataclass(frozen=True)
-class Address:
-    """One socket to listen on: a numeric `host` and a `port`, or a `path`, or an `fd`."""
-
-    #: As the user wrote it, for messages.
-    label: str
-    host: str | None = None
-    port: int = 0
-    path: str | None = None
-    fd: int | None = None
-    datagram: bool = False
-    #: Whether its clients speak TLS. That is for the server to know, and no matter for the socket.
-    tls: bool = False
-    backlog: int = 0xFFFF
-    #: An IPv6 socket that leaves IPv4 to another, and is skipped if the host has no IPv6.
-    v6_only: bool = False
-    reuse_port: bool = False
-    #: A `path` that only its owner may open.
-    is_private: bool = False
-    umask: int | None = None
-    user: int | None = None
-    group: int | None = None
-
-    @property
-    def type(self) -> int:
-        return socket.SOCK_DGRAM if self.datagram else socket.SOCK_STREAM
 
 
 @contextmanager

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 
 import trio
 
-from ... import ServiceContext
-from ._address import Address
+from ... import Address, ServiceContext, current_worker
 from ._sources import Lease, obtain
 
 
@@ -118,7 +117,9 @@ class Claim:
 
     def has_heir(self, listener: Listener) -> bool:
         """Tell whether another run is in service on this listener, and will take its backlog."""
-        others = (claim for claim in listener.claims if claim is not self)
+        others = [claim for claim in listener.claims if claim is not self]
+        if (worker := current_worker()) is not None and not worker.may_accept:
+            return bool(others)  # no run takes clients now, and the new one must keep its socket
         return any(claim.context.in_service for claim in others)
 
     def _give_up(self) -> str | None:

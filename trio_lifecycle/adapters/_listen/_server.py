@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import trio
 from trio.lowlevel import RunVar
 
-from ... import Options, Service, StopToken, current_service
+from ... import Options, Service, StopToken, Worker, current_service
 from ..._base import _forks
 from ._activation import activated
 from ._clock import ClientClock
@@ -118,7 +118,7 @@ class Server:
         """
         self._connect, self._waits_of = connect, waits_of
         with self.token.scope():
-            if self.context.is_candidate:
+            if not self.context.in_service:
                 await self.context.until_in_service()
         if self.context.is_candidate:
             return
@@ -161,24 +161,24 @@ class Server:
     async def _keep_accepting(self, lease: Lease) -> None:
         while True:
             worker = lease.worker
-            if worker is not None:
+            if worker is not None and not worker.may_accept:
                 await worker.until_may_accept()
             await trio.lowlevel.wait_readable(lease.socket)
             # The worker that wakes first tends to do so every time, and would take all clients.
             lets_others_go_first = worker is not None and worker.is_busier_than_peers
-            if lets_others_go_first:
-                await self._let_peers_accept(lease)
+            if worker is not None and lets_others_go_first:
+                await self._let_peers_accept(lease, worker)
             for _ in range(_ACCEPTS_AT_ONCE):
                 if (worker is not None and not worker.may_accept) or not await self._accept(lease):
                     break
                 if worker is not None and worker.is_busier_than_peers and not lets_others_go_first:
                     break
 
-    async def _let_peers_accept(self, lease: Lease) -> None:
+    async def _let_peers_accept(self, lease: Lease, worker: Worker) -> None:
         """Wait for a peer to take the client, but not for long: that peer may be blocked."""
         sock = trio.socket.from_stdlib_socket(lease.socket)
         give_up_at = trio.current_time() + _PEERS_GET
-        while lease.worker.is_busier_than_peers and trio.current_time() < give_up_at:
+        while worker.is_busier_than_peers and trio.current_time() < give_up_at:
             await trio.sleep(0.001)
             if not sock.is_readable():  # they have, so the next client is theirs too
                 await trio.lowlevel.wait_readable(lease.socket)

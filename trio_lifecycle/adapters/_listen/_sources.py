@@ -6,16 +6,15 @@ import socket
 import stat
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import trio
 
+from ... import Address, Worker, current_worker
 from ..._base import _forks
-from ..._program import _role
 from ._activation import activated_for
-from ._address import Address, naming
+from ._address import naming
 
 # Inherited descriptors in use. Two servers on one would each get some of the other's clients.
 _taken: set[int] = set()
@@ -30,7 +29,7 @@ class Lease:
     give_back: Callable[[], object] | None = None
     inherited_from: int | None = None
     #: The `Worker` that has borrowed it from its master, and says when it may accept.
-    worker: Any = None
+    worker: Worker | None = None
 
     def __post_init__(self) -> None:
         #: Held by the run that reads a datagram socket, since two cannot.
@@ -55,8 +54,9 @@ class Lease:
 
 async def obtain(address: Address, held: list[Lease], asker: str) -> list[Lease]:
     """Return the sockets for an address, leaving out any that the server has in `held`."""
-    if _role.worker is not None:
-        return await _borrow(_role.worker, address, asker)
+    if (worker := current_worker()) is not None:
+        sockets, give_back = await worker.borrow_sockets(address, asker)
+        return [Lease(address, sock, give_back, worker=worker) for sock in sockets]
     with naming(address.label):
         inherited = activated_for(address) if address.fd is None else [address.fd]
         if inherited:
@@ -68,18 +68,6 @@ async def obtain(address: Address, held: list[Lease], asker: str) -> list[Lease]
             if error.errno == errno.EAFNOSUPPORT and address.v6_only and held:
                 return []
             raise
-
-
-async def _borrow(worker: Any, address: Address, asker: str) -> list[Lease]:
-    # The master may have another working directory.
-    is_file = address.path is not None and not address.path.startswith("\0")
-    path = os.path.abspath(address.path or "") if is_file else address.path
-    answer = await worker.borrow(address=asdict(replace(address, path=path)), asker=asker)
-    give_back = partial(worker.give_back, answer["key"])
-    sockets = [socket.socket(fileno=fd) for fd in answer["fds"]]
-    for sock in sockets:
-        sock.setblocking(False)
-    return [Lease(address, sock, give_back, worker=worker) for sock in sockets]
 
 
 def _inherit(address: Address, fd: int) -> Lease:

@@ -7,10 +7,9 @@ from contextvars import ContextVar
 import trio
 from trio.lowlevel import RunVar
 
-from ... import current_service
+from ... import current_service, current_worker
 from ..._base._log import log
 from ..._base._traffic import Traffic
-from ..._program import _role
 
 # Signals belong to the process, so all its servers have one record of traffic.
 _traffic: RunVar[Traffic] = RunVar("trio_lifecycle traffic")
@@ -21,7 +20,7 @@ _request: ContextVar[tuple[Traffic, float] | None] = ContextVar("request", defau
 def traffic_of_this_run() -> Traffic:
     if (traffic := _traffic.get(None)) is None:  # type: ignore[arg-type]
         _traffic.set(traffic := Traffic())
-        traffic.master = _role.worker
+        traffic.master = current_worker()
     with suppress(RuntimeError):  # another program's server may run `probe_app`
         current_service().delay_shutdown(_until_requests_stop)
     return traffic

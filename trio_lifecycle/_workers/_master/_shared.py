@@ -8,11 +8,11 @@ from typing import Any
 
 import trio
 
-from .. import Group, Service
-from .._base._traffic import Traffic
-from .._base._wire import Message
-from ..adapters._listen import Address, Lease
-from ..adapters._listen._sources import obtain
+from ... import Address, Group, Service
+from ..._base._traffic import Traffic
+from ..._base._wire import Message
+from ...adapters._listen import Lease
+from ...adapters._listen._sources import obtain
 
 
 @dataclass

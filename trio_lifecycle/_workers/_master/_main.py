@@ -10,11 +10,10 @@ import signal
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from math import inf
-from typing import Any
 
 import trio
 
-from .. import (
+from ... import (
     Controller,
     Ending,
     Group,
@@ -26,17 +25,16 @@ from .. import (
     lifecycle,
     resource,
 )
-from .._base._errors import describe, leaves
-from .._base._text import one_line
-from .._base._wire import VERSION
-from .._program._commands import Commands, Result
-from ..adapters import systemd
-from ..adapters._control import serve_commands
-from ..adapters._listen import Server
+from ..._base._errors import describe, leaves
+from ..._base._text import one_line
+from ...adapters import systemd
+from ...adapters._control import serve_commands
+from ...adapters._listen import Server
+from .._commands import CommandResult, Commands, WorkerStatus, status_result
 from ._child import Child
-from ._crew import Crew
 from ._settings import Settings, WorkerFailed, logger
 from ._shared import Shared
+from ._worker_set import WorkerSet
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SAME_SIGNAL_WITHIN = 0.5
@@ -64,15 +62,15 @@ def serve(settings: Settings) -> int:
 class Master(Commands):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._crews: list[Crew] = []
-        self._current: Crew | None = None
-        self._last: Crew | None = None
+        self._sets: list[WorkerSet] = []
+        self._current: WorkerSet | None = None
+        self._last: WorkerSet | None = None
         self._shared: Shared | None = None
         controls = group(name="control")
         workers = resource(
-            self._open_crew, name="workers", needs={"controls": controls}, reloadable=True
+            self._open_set, name="workers", needs={"controls": controls}, reloadable=True
         )
-        promote = job(self._put_in_service, needs={"crew": workers})
+        promote = job(self._put_in_service, needs={"worker_set": workers})
         super().__init__(lifecycle(systemd(), controls, workers, promote, shutdown_timeout=inf))
 
     async def run(self) -> int:
@@ -83,8 +81,8 @@ class Master(Commands):
                 logger.info("process %d starts %s", os.getpid(), _workers(self._settings.workers))
                 try:
                     await self.app.run()
-                except* Exception as group:
-                    logger.error("cannot start: %s", one_line(_why(group)))
+                except* Exception as errors:
+                    logger.error("cannot start: %s", one_line(_why(errors)))
                 nursery.cancel_scope.cancel()
         result = self.stopped()
         if self._current is not None:
@@ -94,27 +92,29 @@ class Master(Commands):
     # Its services
 
     @asynccontextmanager
-    async def _open_crew(self, controls: Group) -> AsyncIterator[Crew]:
+    async def _open_set(self, controls: Group) -> AsyncIterator[WorkerSet]:
         self._shared = self._shared or Shared(controls, self._make_control)
         is_ending = lambda: self.app.token.cancelled  # noqa: E731
-        crew = Crew(self._settings, self._shared, is_ending, is_first=self._last is None)
-        self._last = self._last or crew
-        self._crews.append(crew)
+        worker_set = WorkerSet(self._settings, self._shared, is_ending, is_first=self._last is None)
+        self._last = self._last or worker_set
+        self._sets.append(worker_set)
         try:
-            async with crew.running():
-                yield crew
+            async with worker_set.running():
+                yield worker_set
         finally:
-            self._crews.remove(crew)
+            self._sets.remove(worker_set)
 
-    async def _put_in_service(self, crew: Crew) -> None:
+    async def _put_in_service(self, worker_set: WorkerSet) -> None:
         if self._current is not None:
             self._current.is_in_service = False
-        self._current = self._last = crew
-        crew.is_in_service = True
+        self._current = self._last = worker_set
+        worker_set.is_in_service = True
         with trio.CancelScope(shield=True):
-            await crew.review()
-        pids = (child.process.pid for child in crew.children.values() if child.process)
-        logger.info("%s in service: %s", _workers(len(crew.children)), ", ".join(map(str, pids)))
+            await worker_set.review()
+        pids = (child.process.pid for child in worker_set.children.values() if child.process)
+        logger.info(
+            "%s in service: %s", _workers(len(worker_set.children)), ", ".join(map(str, pids))
+        )
 
     def _make_control(self, path: str, name: str) -> Service[None]:
         return serve_commands(path, self._commands, {"name": name})
@@ -149,10 +149,10 @@ class Master(Commands):
                 logger.info("waits: %s", text)
 
     def _children(self) -> Iterator[tuple[str, Child]]:
-        role = "old" if self._current in self._crews else "new"
-        for crew in self._crews:
-            is_current = crew is self._last
-            for child in crew.children.values():
+        role = "old" if self._current in self._sets else "new"
+        for worker_set in self._sets:
+            is_current = worker_set is self._last
+            for child in worker_set.children.values():
                 yield "current" if is_current else role, child
             role = "new" if is_current else role
 
@@ -166,30 +166,31 @@ class Master(Commands):
         )
         return one_line("; ".join(slow))
 
-    async def status(self) -> Result:
-        workers: list[dict[str, Any]] = []
+    async def status(self) -> CommandResult:
+        workers: list[WorkerStatus] = []
 
-        async def ask(child: Child, entry: dict[str, Any]) -> None:
+        async def ask(child: Child, entry: WorkerStatus) -> None:
             answer = await child.questions.ask(type="command", command="status") or {}
             status = answer.get("status", {})
-            entry.update(ready=status.get("ready", False), lifecycle=status.get("lifecycle"))
+            entry["ready"], entry["lifecycle"] = status.get("ready", False), status.get("lifecycle")
 
         with trio.move_on_after(_STATUS_WITHIN):
             async with trio.open_nursery() as nursery:
                 for role, child in self._children():
                     pid = child.process.pid if child.process and child.is_alive else None
-                    entry = {"number": child.number, "pid": pid, "role": role}
-                    workers.append(entry | {"ready": False, "lifecycle": None})
+                    workers.append(
+                        WorkerStatus(
+                            number=child.number, pid=pid, role=role, ready=False, lifecycle=None
+                        )
+                    )
                     if child.is_alive and child.has_called_run:
                         nursery.start_soon(ask, child, workers[-1])
         workers.sort(key=lambda entry: (entry["role"], entry["number"]))
         current = [entry["ready"] for entry in workers if entry["role"] == "current"]
         is_up = self._current is not None and self.app.state is State.RUNNING
-        ready = is_up and all(current)
-        status = {"version": VERSION, "pid": os.getpid(), "ready": ready}
-        return {"ok": ready, "status": {**status, "lifecycle": None, "workers": workers}}
+        return status_result(is_up and all(current), None, workers)
 
-    async def restart(self, name: str) -> Result:
+    async def restart(self, name: str) -> CommandResult:
         """Go through the workers one after another, so that the others go on serving."""
         children = [child for role, child in self._children() if role == "current"]
         for child in sorted(children, key=lambda child: child.number):
@@ -201,7 +202,7 @@ class Master(Commands):
                 return {"ok": False, "text": f"in worker {child.number}: {why}"}
         return {"ok": True, "text": f"{name!r} has restarted in {_workers(len(children))}"}
 
-    async def reload(self) -> Result:
+    async def reload(self) -> CommandResult:
         logger.info("a deploy is asked for")
         try:
             await self.app.reload(timeout=inf)  # each worker has its own start timeout
@@ -215,7 +216,7 @@ class Master(Commands):
         logger.error("the deploy failed: %s", one_line(text))
         return {"ok": False, "text": text}
 
-    def stopped(self) -> Result:
+    def stopped(self) -> CommandResult:
         report = self.app.report
         children = sorted(self._last.children.items()) if self._last else []
         ok = report is not None and report.ending is not Ending.FAILED

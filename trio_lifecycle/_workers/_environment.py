@@ -1,14 +1,10 @@
 """Whether this process is a worker of `trio-lifecycle serve`. Asking costs no import."""
 
 import os
-from typing import Any
 
 NUMBER = "TRIO_LIFECYCLE_WORKER"
 #: The master's PID, the descriptor of the link to it, and that of the master's own stderr.
 LINK = "TRIO_LIFECYCLE_LINK"
-
-#: While `run` runs in a worker, its `Worker`.
-worker: Any = None
 
 
 def take_link() -> tuple[int, int] | None:

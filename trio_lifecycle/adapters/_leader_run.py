@@ -29,7 +29,7 @@ _REACHED_AFTER = 10.0
 _CHECK_WITHIN = 2.0
 
 
-class Campaign:
+class LeaderRun:
     def __init__(
         self,
         turn: StopToken,
@@ -111,8 +111,8 @@ class Campaign:
                     await lock_app.token.wait()
             except Interrupted:
                 pass
-            except Exception as group:
-                self._note_failure(next(leaves(group)), was_taken=taken.is_set())
+            except Exception as errors:
+                self._note_failure(next(leaves(errors)), was_taken=taken.is_set())
             await lock_app.wait_unwound()
 
     def _lifecycle_of_the_lock(self) -> Controller:

@@ -1,7 +1,5 @@
 """A set of workers that run the same code. A deploy replaces one set with another."""
 
-import mmap
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,33 +7,17 @@ from math import inf
 
 import trio
 
-from .. import Backoff, Restart, Service, StopToken, lifecycle
-from .._base._text import one_line
+from ... import Backoff, Restart, Service, StopToken, lifecycle
+from ..._base._text import one_line
 from ._child import Child
+from ._counts import Counts
 from ._settings import Settings, WorkerFailed, WorkerLost, logger
 from ._shared import Shared
 
 _REPLACE = Restart(on=WorkerLost, backoff=Backoff(0.25, maximum=15))
 
 
-class Counts:
-    """Memory that the workers of a set share, in which each keeps its number of connections."""
-
-    def __init__(self, workers: int) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `close`)
-        self._file.truncate(4 * workers)
-        self.fileno = self._file.fileno()
-        self._memory = mmap.mmap(self.fileno, 0)
-
-    def clear(self, number: int) -> None:
-        self._memory[4 * number : 4 * number + 4] = bytes(4)
-
-    def close(self) -> None:
-        self._memory.close()
-        self._file.close()
-
-
-class Crew:
+class WorkerSet:
     """Until it is put in service, a worker that fails makes the whole set fail."""
 
     def __init__(

@@ -5,19 +5,22 @@ import signal
 import socket
 import sys
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from math import inf
 from typing import Any, Protocol
 
 import trio
 
-from .. import Service, StopToken, Unavailable, lifecycle
-from .._base._text import one_line
-from .._base._wire import BadMessage, Message, Questions, Wire
-from .._program import _role
-from .._program._worker import STACKS
-from ..adapters import process
-from ..adapters._systemd import VARIABLES
+from ... import Service, StopToken, Unavailable, lifecycle
+from ..._base._text import one_line
+from ..._base._wire import BadMessage, Message, Wire
+from ...adapters import process
+from ...adapters._systemd import VARIABLES
+from .._environment import LINK, NUMBER
+from .._questions import Questions
+from .._worker import STACKS
+from ._counts import Counts
 from ._settings import Settings, WorkerFailed, logger
 from ._shared import Shared
 
@@ -28,12 +31,12 @@ _LAST_LINES = 40
 _NOT_FOR_WORKERS = (*VARIABLES, "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES")
 
 
-class Crew(Protocol):
+class Peers(Protocol):
     """What a child needs of the set that it is in."""
 
     settings: Settings
     shared: Shared
-    counts: Any
+    counts: Counts
 
     @property
     def is_last(self) -> bool: ...
@@ -42,11 +45,11 @@ class Crew(Protocol):
 
 
 class Child:
-    def __init__(self, crew: Crew, number: int) -> None:
-        self._crew = crew
+    def __init__(self, worker_set: Peers, number: int) -> None:
+        self._set = worker_set
         self.number = number
         #: On whose behalf it borrows. Its replacement takes that over, so that clients only wait.
-        self._seat = crew, number
+        self._user = worker_set, number
         self._borrowed: set[str] = set()
         self.process: trio.Process | None = None
         self.has_called_run = self.is_running = self._was_running = self._is_accepting = False
@@ -110,10 +113,10 @@ class Child:
 
     def _describe(self, link: int, masters_stderr: int, stderr: int) -> Service[trio.Process]:
         env = {key: value for key, value in os.environ.items() if key not in _NOT_FOR_WORKERS}
-        env[_role.NUMBER] = str(self.number)
-        env[_role.LINK] = f"{os.getpid()} {link} {masters_stderr}"
+        env[NUMBER] = str(self.number)
+        env[LINK] = f"{os.getpid()} {link} {masters_stderr}"
         return process(
-            [sys.executable, *self._crew.settings.program],
+            [sys.executable, *self._set.settings.program],
             env=env,
             stderr=stderr,
             pass_fds=(link, masters_stderr),
@@ -127,7 +130,7 @@ class Child:
         self, child: trio.Process, token: StopToken, output: trio.lowlevel.FdStream
     ) -> None:
         self.process = child
-        settings = self._crew.settings
+        settings = self._set.settings
         async with trio.open_nursery() as readers:
             readers.start_soon(self._listen)
             readers.start_soon(self._relay, output)
@@ -144,13 +147,13 @@ class Child:
             readers.cancel_scope.deadline = trio.current_time() + _TIME_TO_PRINT
         self.questions.close()
         self.is_running = False
-        self._crew.counts.clear(self.number)
+        self._set.counts.clear(self.number)
         if has_exited and self._fault is None:
             self._fault = self._explain_exit(child)
-        await self._crew.review()
+        await self._set.review()
 
     async def _note_stall(self, child: trio.Process, was_running: bool) -> None:
-        settings = self._crew.settings
+        settings = self._set.settings
         if was_running:
             self._fault = f"has been blocked, or not live, for {settings.stall_timeout:g}s"
         else:
@@ -162,14 +165,14 @@ class Child:
             await trio.sleep(_TIME_TO_PRINT)
 
     async def _stop(self, child: trio.Process) -> None:
-        is_last = self._crew.is_last
+        is_last = self._set.is_last
         await self._tell(type="stop" if is_last else "replaced")
         self.progress = "it is stopping"
         child.terminate()
         child.send_signal(signal.SIGCONT)
         budget = self._budget
         if budget == inf and not is_last:  # or old workers could pile up
-            budget = self._crew.settings.stall_timeout
+            budget = self._set.settings.stall_timeout
         kill_at = trio.current_time() + budget + _KILL_AFTER_BUDGET
         self._patience.deadline = min(self._patience.deadline, kill_at)
         with self._patience:
@@ -194,12 +197,12 @@ class Child:
 
     async def update_service(self) -> None:
         """Tell it whether to accept, if that has changed."""
-        should = self._crew.should_accept(self)
+        should = self._set.should_accept(self)
         if self.has_called_run and not self.is_stopping and should != self._is_accepting:
             self._is_accepting = should
             await self._tell(type="in_service", value=should)
 
-    async def _tell(self, fds: Any = (), **fields: Any) -> None:
+    async def _tell(self, fds: Sequence[int] = (), **fields: Any) -> None:
         # A worker whose loop is blocked may have let the link fill up.
         with suppress(OSError, trio.ClosedResourceError), trio.move_on_after(1):
             await self._wire.send(fds, **fields)
@@ -214,7 +217,7 @@ class Child:
         self.questions.close()
 
     async def _heed(self, message: Message) -> None:
-        crew, now = self._crew, trio.current_time()
+        worker_set, now = self._set, trio.current_time()
         match message.get("type"):
             case "hello":
                 await self._welcome(message)
@@ -222,26 +225,26 @@ class Child:
                 await self._lend(message)
             case "give_back":
                 self._borrowed.discard(message["key"])
-                await crew.shared.take_back(self._seat, only=message["key"])
+                await worker_set.shared.take_back(self._user, only=message["key"])
             case "poll":
-                crew.shared.traffic.note_poll(now)
+                worker_set.shared.traffic.note_poll(now)
             case "traffic":
-                silence = crew.shared.silence_needed if crew.is_last else 0
+                silence = worker_set.shared.silence_needed if worker_set.is_last else 0
                 await self._tell(type="answer", id=message["id"], silence=silence)
             case "progress":
                 self.progress = str(message["text"]) or self.progress
             case "running" if not self._was_running and not self.is_stopping:
                 self.is_running = self._was_running = True
-                self._watching.deadline = now + crew.settings.stall_timeout
-                await crew.shared.take_back(self._seat, keep=self._borrowed)
-                await crew.review()
+                self._watching.deadline = now + worker_set.settings.stall_timeout
+                await worker_set.shared.take_back(self._user, keep=self._borrowed)
+                await worker_set.review()
                 self._task_status.started()
             case "beat":
-                self._watching.deadline = now + crew.settings.stall_timeout
+                self._watching.deadline = now + worker_set.settings.stall_timeout
             case "stopping":
                 self.is_running, self.progress = False, "it is stopping"
                 self._watching.deadline = now + self._budget + _KILL_AFTER_BUDGET
-                await crew.review()
+                await worker_set.review()
             case "stopped":
                 self.farewell = message
             case "answer":
@@ -250,18 +253,18 @@ class Child:
     async def _welcome(self, hello: Message) -> None:
         self._budget = inf if hello.get("budget") is None else float(hello["budget"])
         self.has_called_run, self.progress = True, "its services are starting"
-        self._is_accepting = self._crew.should_accept(self)
+        self._is_accepting = self._set.should_accept(self)
         await self._tell(
-            [self._crew.counts.fileno],
+            [self._set.counts.fileno],
             type="welcome",
             in_service=self._is_accepting,
-            beat_every=min(self._crew.settings.stall_timeout / 4, 1),
+            beat_every=min(self._set.settings.stall_timeout / 4, 1),
             stderr_inode=self._stderr_inode,
         )
 
     async def _lend(self, request: Message) -> None:
         try:
-            key, fds = await self._crew.shared.lend(self._seat, request)
+            key, fds = await self._set.shared.lend(self._user, request)
         except (OSError, RuntimeError) as error:
             why = getattr(error, "strerror", None) or str(error)
             await self._tell(type="answer", id=request["id"], error=why)
