@@ -12,6 +12,8 @@ import trio_lifecycle as tl
 from trio_lifecycle import adapters
 
 PACKAGE = Path(tl.__file__).parent
+# These objects are Hypercorn's, and have private names that some of ours have too.
+HYPERCORNS = "config", "output"
 
 
 def nodes_in(paths):
@@ -46,7 +48,7 @@ def test_no_adapter_touches_a_private_attribute_of_the_library():
             f"{path.name}:{node.lineno}: {ast.unparse(node)}"
             for node in nodes
             if isinstance(node, ast.Attribute) and node.attr in foreign
-            if ast.unparse(node.value) not in ("self", "super()")
+            if ast.unparse(node.value) not in ("self", "super()", *HYPERCORNS)
         ]
     assert touched == []
 

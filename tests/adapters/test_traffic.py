@@ -14,7 +14,7 @@ from starlette.routing import Mount, Route
 
 import trio_lifecycle as tl
 from trio_lifecycle.adapters import asgi_server, file_lock, leader, probe_app
-from trio_lifecycle.adapters._listen._traffic import traffic_of_this_run
+from trio_lifecycle.adapters._listen._traffic import traffic_of
 
 from ..helpers import logged
 from .servers.apps import make_server, running, until, url_of
@@ -33,7 +33,6 @@ def timed():
     turns = []
 
     async def last(stop_token):
-        traffic_of_this_run()  # as a server does, since the polls come from outside any service
         await stop_token.wait()
         turns.append(trio.current_time())
 
@@ -53,7 +52,7 @@ async def delay_after(polls, requests=(), how=signal.SIGTERM, path="/readyz", **
             if what == "poll":
                 await poll(app, path)
             elif what == "request":
-                traffic_of_this_run().note_request(trio.current_time())
+                traffic_of(app).note_request(trio.current_time())
             elif how is None:
                 app.stop()
             else:

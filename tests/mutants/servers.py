@@ -50,7 +50,7 @@ MUTANTS = [
            "adapters/servers/test_stalls blocked_loop"),
     Mutant("a probe is no request", "adapters/_listen/_traffic",
            "traffic.forget_request(noted_at)", "pass", "adapters/test_traffic mounted"),
-    Mutant("traffic reaches the outermost lifecycle", "_engine/_context",
+    Mutant("traffic reaches the outermost lifecycle", "_engine/_controller",
            "self._lifecycle.root.shutdown.delays", "self._lifecycle.shutdown.delays",
            "adapters/test_traffic subtree"),
     Mutant("a worker is out of service until it is told", "_workers/_worker",

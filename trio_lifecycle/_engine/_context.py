@@ -172,9 +172,7 @@ class ServiceContext:
         most, and a ``drain_delay`` takes its place. To give the same function again does nothing.
         Its error is logged, and ends its wait.
         """
-        _arguments.function("wait", wait)
-        _arguments.takes("wait", wait)
-        self._lifecycle.root.shutdown.delays[wait] = None
+        self._lifecycle.controller.delay_shutdown(wait)
 
     @property
     def contents(self) -> tuple[Service[Any], ...]:

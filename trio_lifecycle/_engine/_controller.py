@@ -1,6 +1,6 @@
 """The public face of a lifecycle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from threading import get_ident
 from types import TracebackType
@@ -153,6 +153,12 @@ class Controller:
         self._lifecycle.is_aborted = True
         shutdown.request(Shutdown(Trigger.STOP, reason))
         shutdown.force(reason)
+
+    def delay_shutdown(self, wait: Callable[[], Awaitable[object]]) -> None:
+        """Do as :meth:`ServiceContext.delay_shutdown` does, from outside any service."""
+        _arguments.function("wait", wait)
+        _arguments.takes("wait", wait)
+        self._lifecycle.root.shutdown.delays[wait] = None
 
     @enable_ki_protection
     async def wait(self) -> Report:

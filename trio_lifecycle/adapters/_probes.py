@@ -36,7 +36,7 @@ def probe_app(controller: Controller, *, details: bool = False) -> AsgiApp:
             return 404, {"error": f"not found; there are {', '.join(views)}"}
         if scope["method"] not in ("GET", "HEAD"):
             return 405, {"error": "use GET or HEAD"}
-        note_probe(is_for_readiness=path == "/readyz")
+        note_probe(controller, is_for_readiness=path == "/readyz")
         health = await view()
         if (worker := current_worker()) is not None and worker.is_replaced:
             # Its successors are in service, and the one who asks cannot tell them from it.

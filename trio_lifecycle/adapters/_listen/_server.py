@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import trio
 from trio.lowlevel import RunVar
 
-from ... import Options, Service, StopToken, Worker, current_service
+from ... import Options, Service, StopToken, Worker, current_controller, current_service
 from ..._base import _forks
 from ._activation import activated
 from ._clock import ClientClock
@@ -20,7 +20,7 @@ from ._descriptors import is_crowded, reserve_starts
 from ._listeners import Claim, Listener
 from ._sources import Lease
 from ._stalls import PATIENCE, SHORT_PATIENCE, Stalls, Wait
-from ._traffic import note_request, traffic_of_this_run
+from ._traffic import note_request, traffic_of
 
 # How long a silent client gets to speak, once the server is draining.
 _LINGER = 0.5
@@ -85,7 +85,7 @@ class Server:
         self._retires = False
         self._crowded = False
         self._stalls = Stalls(patience or PATIENCE, self._waits, self._drop)
-        self._traffic = traffic_of_this_run()
+        self._traffic = traffic_of(current_controller())
         self._watching: trio.CancelScope | None = None
 
     @staticmethod

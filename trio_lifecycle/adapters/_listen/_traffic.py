@@ -1,13 +1,12 @@
 """Serving on after a SIGTERM, until a load balancer has noticed."""
 
 import logging
-from contextlib import suppress
 from contextvars import ContextVar
 
 import trio
 from trio.lowlevel import RunVar
 
-from ... import current_service, current_worker
+from ... import Controller, current_worker
 from ..._base._log import log
 from ..._base._traffic import Traffic
 
@@ -17,22 +16,24 @@ _traffic: RunVar[Traffic] = RunVar("trio_lifecycle traffic")
 _request: ContextVar[tuple[Traffic, float] | None] = ContextVar("request", default=None)
 
 
-def traffic_of_this_run() -> Traffic:
+def traffic_of(app: Controller) -> Traffic:
+    """Return the record of traffic, and have `app` wait for its end after a SIGTERM."""
     if (traffic := _traffic.get(None)) is None:  # type: ignore[arg-type]
         _traffic.set(traffic := Traffic())
         traffic.master = current_worker()
-    with suppress(RuntimeError):  # another program's server may run `probe_app`
-        current_service().delay_shutdown(_until_requests_stop)
+    app.delay_shutdown(_until_requests_stop)
     return traffic
 
 
 async def _until_requests_stop() -> None:
     traffic, began = _traffic.get(), trio.current_time()
+    at_most = trio.current_effective_deadline() - began
     silence = traffic.silence_needed(began)
     if traffic.master is not None:
         silence = await traffic.master.silence_needed(silence)
     if silence:
-        log(logging.INFO, None, "draining", "lifecycle keeps serving until requests stop coming")
+        text = "lifecycle keeps serving until requests stop coming, for %.3gs at most"
+        log(logging.INFO, None, "draining", text, at_most)
     while silence:
         since = traffic.silent_since(began)
         await trio.sleep_until(since + silence)
@@ -47,10 +48,10 @@ def note_request(traffic: Traffic) -> None:
     _request.set((traffic, now))
 
 
-def note_probe(*, is_for_readiness: bool) -> None:
+def note_probe(app: Controller, *, is_for_readiness: bool) -> None:
     """The current request is a probe. Those never stop coming, so they are no traffic."""
     if (request := _request.get()) is not None:
         traffic, noted_at = request
         traffic.forget_request(noted_at)
     if is_for_readiness:
-        traffic_of_this_run().note_poll(trio.current_time())
+        traffic_of(app).note_poll(trio.current_time())
