@@ -5,7 +5,7 @@ from . import Mutant
 # fmt: off
 MUTANTS = [
     Mutant("serving the backlog", "adapters/_listen/_server",
-           "range(2 * lease.address.backlog + 1)", "()", "adapters/test_tcp backlog"),
+           "range(2 * endpoint.address.backlog + 1)", "()", "adapters/test_tcp backlog"),
     Mutant("hanging up at the deadline", "adapters/_listen/_server",
            "in self._connections:\n                        connection.hang_up()",
            "in ():\n                        pass", "adapters/test_asgi stops_reading"),

@@ -21,7 +21,7 @@ from .. import (
 )
 from .._base._wire import BadMessage, Wire, encode
 from ._common import named
-from ._listen import Claim, Server
+from ._listen import ListenerSet, Server
 
 _LONGEST_REQUEST = 2**16
 _REQUEST_WITHIN = 5.0
@@ -68,9 +68,9 @@ def serve_commands(
             return
         commands = commands_for(current_controller())
         server = Server(stop_token, for_probes=True)
-        claim = await Claim.make(server.context, wanted)
+        listener_set = await ListenerSet.make(server.context, wanted)
         task_status.started()
-        await server.serve(claim, lambda _, sock: _Connection(commands, server, sock))
+        await server.serve(listener_set, lambda _, sock: _Connection(commands, server, sock))
 
     return Service(run, **options)
 

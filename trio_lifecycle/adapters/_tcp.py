@@ -9,7 +9,7 @@ import trio
 from .. import Options, Service, StopToken, take_needs
 from .._base import _arguments
 from ._common import check_port, named
-from ._listen import STALLED, Claim, Server, Wait, _kernel, resolve_all, server_service
+from ._listen import STALLED, ListenerSet, Server, Wait, _kernel, resolve_all, server_service
 
 
 def tcp_server(
@@ -40,12 +40,16 @@ def tcp_server(
             needs["stop_token"] = stop_token
         handle = partial(handler, **needs)
         server = Server(stop_token)
-        claim = await Claim.make(server.context, partial(resolve_all, host, port))
-        sockets = [trio.socket.from_stdlib_socket(lease.socket) for lease in claim.addresses]
+        listener_set = await ListenerSet.make(server.context, partial(resolve_all, host, port))
+        sockets = [
+            trio.socket.from_stdlib_socket(endpoint.socket) for endpoint in listener_set.addresses
+        ]
         task_status.started([trio.SocketListener(sock) for sock in sockets])
         try:
             await server.serve(
-                claim, lambda _, sock: _Connection(server, sock, handle), waits_of=_Connection.waits
+                listener_set,
+                lambda _, sock: _Connection(server, sock, handle),
+                waits_of=_Connection.waits,
             )
         finally:
             if server.losses:

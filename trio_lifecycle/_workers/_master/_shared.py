@@ -11,14 +11,14 @@ import trio
 from ... import Address, Group, Service
 from ..._base._traffic import Traffic
 from ..._base._wire import Message
-from ...adapters._listen import Lease
+from ...adapters._listen import Endpoint
 from ...adapters._listen._sources import obtain
 
 
 @dataclass
 class _Item:
     close: Callable[[], Awaitable[object]]
-    leases: list[Lease] = field(default_factory=list)
+    endpoints: list[Endpoint] = field(default_factory=list)
     users: set[object] = field(default_factory=set)
 
 
@@ -49,7 +49,7 @@ class Shared:
                     item = self._items.get(key) or await self._listen(address, user)
             self._items[key] = item
             item.users.add(user)
-            return key, [lease.socket.fileno() for lease in item.leases]
+            return key, [endpoint.socket.fileno() for endpoint in item.endpoints]
 
     async def take_back(
         self, user: object, *, only: str | None = None, keep: Container[str] = ()
@@ -66,15 +66,18 @@ class Shared:
 
     async def _listen(self, address: Address, user: object) -> _Item:
         held = [
-            lease for item in self._items.values() if user in item.users for lease in item.leases
+            endpoint
+            for item in self._items.values()
+            if user in item.users
+            for endpoint in item.endpoints
         ]
-        leases = await obtain(address, held, "")
+        endpoints = await obtain(address, held, "")
 
         async def close() -> None:
-            for lease in leases:
-                lease.close()
+            for endpoint in endpoints:
+                endpoint.close()
 
-        return _Item(close, leases)
+        return _Item(close, endpoints)
 
     async def _open_control(self, key: str, request: Message) -> _Item:
         path: str = request["control"]

@@ -104,7 +104,7 @@ async def serve(
     for_probes: bool = False,
     is_main: bool = False,
 ) -> None:
-    from ._run import run_site  # here, since it needs the extra
+    from ._run import run_app  # here, since it needs the extra
 
     server = Server(token, for_probes=for_probes, patience=config.read_timeout)
-    await run_site(app, config, server, task_status, is_main=is_main)
+    await run_app(app, config, server, task_status, is_main=is_main)

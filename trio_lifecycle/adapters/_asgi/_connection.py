@@ -8,8 +8,8 @@ from math import inf
 import trio
 
 from .._listen import STALLED, UNSENT, Wait, _kernel
+from ._app_run import CUT_OFF, AppRun
 from ._hypercorn import Session
-from ._site import CUT_OFF, Site
 from ._tasks import Tasks
 
 _READ_SIZE = 2**16
@@ -48,13 +48,13 @@ class HttpConnection:
     """Carries bytes between a socket and the `Session` that speaks HTTP on it."""
 
     def __init__(
-        self, site: Site, sock: trio.socket.SocketType, tls: ssl.SSLContext | None
+        self, app_run: AppRun, sock: trio.socket.SocketType, tls: ssl.SSLContext | None
     ) -> None:
-        self._site = site
-        self._clock = site.server.clock
+        self._app_run = app_run
+        self._clock = app_run.server.clock
         self._socket = sock
         self._tls = tls
-        self._tasks = Tasks(site)
+        self._tasks = Tasks(app_run)
         self._session: Session | None = None
         self._write_lock = trio.StrictFIFOLock()
         self._unwritten: list[bytes] = []
@@ -73,7 +73,7 @@ class HttpConnection:
     @property
     def idle_since(self) -> float | None:
         # A probe is answered at once, so one whose client stalls must make room like an idle one.
-        if self._site.server.for_probes and self._is_stalled():
+        if self._app_run.server.for_probes and self._is_stalled():
             return self._heard_at
         return None if self._has_unread_request() else self._quiet_since
 
@@ -110,8 +110,8 @@ class HttpConnection:
     def hang_up(self) -> None:
         if self._socket.fileno() == -1:
             return
-        if self._site.server.draining.is_set() or self._site.server.token.cancelled:
-            losses = self._site.server.losses
+        if self._app_run.server.draining.is_set() or self._app_run.server.token.cancelled:
+            losses = self._app_run.server.losses
             # What was sent to a client after it had left stays undelivered, and is no loss.
             is_owed = self._is_awaiting_delivery() and not self.has_hung_up()
             if self._write_lock.locked() or is_owed:
@@ -158,7 +158,7 @@ class HttpConnection:
     @property
     def takes_streams(self) -> bool:
         since = max(self._leaving_since, self._ready_at)
-        return self._clock.now() < since + self._site.server.linger
+        return self._clock.now() < since + self._app_run.server.linger
 
     def refresh(self) -> None:
         """Take note that work may have begun or ended."""
@@ -193,8 +193,8 @@ class HttpConnection:
                 await session.finish(client_has_left=half_closed)
         except* _GONE:
             pass
-        except* Exception as group:
-            self._site.server.complaints.about_client(group)
+        except* Exception as errors:
+            self._app_run.server.complaints.about_client(errors)
         self._is_closing = True
         if self._session is not None:
             await self._session.close()
@@ -217,7 +217,7 @@ class HttpConnection:
                 timed, self._tls, server_side=True, https_compatible=True
             )
             try:
-                with trio.fail_after(self._site.config.ssl_handshake_timeout):
+                with trio.fail_after(self._app_run.config.ssl_handshake_timeout):
                     await secure.do_handshake()
             except (_Silent, trio.TooSlowError):
                 return None
@@ -248,7 +248,7 @@ class HttpConnection:
         raise _Silent
 
     def _deadline(self) -> float:
-        config, linger = self._site.config, self._site.server.linger
+        config, linger = self._app_run.config, self._app_run.server.linger
         if self._session is None:
             leaves_at = max(self._opened_at, self._leaving_since) + 2 * linger
             return min(self._opened_at + config.ssl_handshake_timeout, leaves_at)
@@ -269,7 +269,7 @@ class HttpConnection:
         Bytes that reach a closed socket bring a reset, which destroys what it has yet to read.
         """
         now = self._clock.now()
-        linger = self._site.server.linger
+        linger = self._app_run.server.linger
         self._quiet_since = now
         give_up_at = now + _LINGERS_AT_MOST * linger
         quiet_at = (self._heard_at if was_silent else now) + linger

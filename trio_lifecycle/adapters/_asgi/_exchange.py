@@ -14,7 +14,7 @@ from trio.lowlevel import ParkingLot, checkpoint, checkpoint_if_cancelled
 
 from ..._base._log import log
 from .._common import Message, raise_again
-from ._site import CUT_OFF, Site
+from ._app_run import CUT_OFF, AppRun
 
 #: How long a handler that only pushes gets to notice that its stream has been ended.
 PUSHER_GRACE = 1.0
@@ -38,9 +38,15 @@ class Exchange(ABC):
     _sends_begun = _sends_done = 0
 
     def __init__(
-        self, site: Site, scope: Message, reply: Reply, nursery: trio.Nursery, *, is_http1: bool
+        self,
+        app_run: AppRun,
+        scope: Message,
+        reply: Reply,
+        nursery: trio.Nursery,
+        *,
+        is_http1: bool,
     ) -> None:
-        self._site = site
+        self._app_run = app_run
         self._scope = scope
         self._reply = reply
         self._nursery = nursery
@@ -57,7 +63,7 @@ class Exchange(ABC):
 
     @property
     def is_full(self) -> bool:
-        limit = max(self._site.config.max_app_queue_size, 1)
+        limit = max(self._app_run.config.max_app_queue_size, 1)
         return len(self._inbox) >= limit and self._last_message is None
 
     async def __call__(self, message: Message) -> None:
@@ -91,31 +97,31 @@ class Exchange(ABC):
         """The server's turn has come."""
 
     async def run(self) -> None:
-        site = self._site
-        site.server.note_request()
+        app_run = self._app_run
+        app_run.server.note_request()
         try:
             with self._handler:
                 await self._call_app()
         except* trio.Cancelled:
-            site.server.losses[CUT_OFF] += 1
+            app_run.server.losses[CUT_OFF] += 1
             raise
-        except* Exception as group:
-            await self._log_error(group)
+        except* Exception as errors:
+            await self._log_error(errors)
         finally:
             self.is_running = False
             self.disconnect()
         await self._reply(None)
 
     async def _call_app(self) -> None:
-        await self._site.app(self._scope, self.receive, self.send)
+        await self._app_run.app(self._scope, self.receive, self.send)
 
-    async def _log_error(self, group: ExceptionGroup[Exception]) -> None:
+    async def _log_error(self, errors: ExceptionGroup[Exception]) -> None:
         # Any client can make a handler fail by leaving, so those errors are rationed.
-        if self._last_message is None or self._site.server.complaints.allow():
+        if self._last_message is None or self._app_run.server.complaints.allow():
             try:
-                raise_again(group.exceptions[0] if len(group.exceptions) == 1 else group)
+                raise_again(errors.exceptions[0] if len(errors.exceptions) == 1 else errors)
             except Exception:
-                await self._site.config.log.exception("Error in ASGI Framework")
+                await self._app_run.config.log.exception("Error in ASGI Framework")
 
     async def receive(self) -> Message:
         if self._inbox or self._last_message is not None:
@@ -160,8 +166,8 @@ class Exchange(ABC):
         async def contained() -> None:
             try:
                 await fn()
-            except* Exception as group:
-                self._site.server.complaints.about_client(group)
+            except* Exception as errors:
+                self._app_run.server.complaints.about_client(errors)
 
         self._nursery.start_soon(contained, name="goodbye")
 
@@ -173,7 +179,7 @@ class Exchange(ABC):
         return not self.is_running
 
     def _cancel_pusher(self, kind: str) -> None:
-        name = self._site.server.context.name
+        name = self._app_run.server.context.name
         text = "%r cancelled %s handler that had nobody left to send to"
         event = "websocket_cancelled" if self._scope["type"] == "websocket" else "stream_cancelled"
         log(logging.INFO, name, event, text, name, kind)
@@ -238,13 +244,13 @@ class Request(Exchange):
     async def _start_response(self, message: Message) -> None:
         headers = list(message.get("headers", ()))
         # Hypercorn also closes a connection whose request it has not read to the end.
-        if self._is_http1 and (self._site.is_closing or not self._is_whole):
+        if self._is_http1 and (self._app_run.is_closing or not self._is_whole):
             headers = [each for each in headers if bytes(each[0]).lower() != _CLOSE[0]] + [_CLOSE]
         await super().send({**message, "headers": headers})
         # The client of a GET reconnects. Any other would take the part for the whole.
         if self._scope["method"] in ("GET", "HEAD") and _is_event_stream(headers):
             self._is_streaming = True
-            if self._site.server.draining.is_set():
+            if self._app_run.server.draining.is_set():
                 self.drain()
 
     def drain(self) -> None:

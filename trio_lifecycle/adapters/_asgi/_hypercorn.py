@@ -153,10 +153,10 @@ class Session:
             self._tasks.start_chore(self._protocol.confirm_delivery)
 
     def _arguments(self, *, is_http1: bool) -> tuple[Any, ...]:
-        site, group = self._tasks.site, _TaskGroup(self._tasks, is_http1=is_http1)
+        app_run, task_group = self._tasks.app_run, _TaskGroup(self._tasks, is_http1=is_http1)
         # Its `terminated` is never set: Hypercorn would lose answers in its haste to close.
         context = WorkerContext(None)
-        return None, site.config, context, group, site.state, *self._ends, self._hear
+        return None, app_run.config, context, task_group, app_run.state, *self._ends, self._hear
 
     def _http1(self) -> H11Protocol:
         return _Http1(self._transport, self._tasks, *self._arguments(is_http1=True))
@@ -324,7 +324,7 @@ class _Http2(H2Protocol):
             except Exception as error:
                 if not (stream_id := getattr(event, "stream_id", 0)):
                     raise
-                self._tasks.site.server.complaints.about_client(error)
+                self._tasks.app_run.server.complaints.about_client(error)
                 await self._reset(stream_id, ErrorCodes.PROTOCOL_ERROR)
         await self._flush()
 
@@ -375,7 +375,7 @@ class _Http2(H2Protocol):
 
     async def _refuse_soon(self, stream_id: int) -> None:
         # The GOAWAY may come first, and more clients repeat a request after that than a reset.
-        await trio.sleep(self._tasks.site.server.linger)
+        await trio.sleep(self._tasks.app_run.server.linger)
         if self.streams or self.stream_buffers:
             await self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
             await self._flush()
@@ -497,7 +497,7 @@ def quic_session(
 
         scope = trio.CancelScope()
 
-        async def restart(self, group: object, action: Callable[[], Awaitable[None]]) -> None:
+        async def restart(self, task_group: object, action: Callable[[], Awaitable[None]]) -> None:
             self.scope.cancel()
             self.scope = tasks.start_chore(action)
 
@@ -533,13 +533,13 @@ def quic_session(
 
     context: Any = WorkerContext(None)
     context.single_task_class = Timer
-    config, group = copy.copy(tasks.site.config), _TaskGroup(tasks, is_http1=False)
-    arguments: tuple[Any, ...] = (None, config, context, group, tasks.site.state, server)
+    config, task_group = copy.copy(tasks.app_run.config), _TaskGroup(tasks, is_http1=False)
+    arguments: tuple[Any, ...] = (None, config, context, task_group, tasks.app_run.state, server)
     with ExitStack() as stack:
         if config.certfile is not None and config.certfile == config.keyfile:
             config.certfile = stack.enter_context(certificates_alone(config.certfile))
         session = Http3(*arguments, lambda event: write(event.data, event.address))  # type: ignore[call-arg]
-    session.config = tasks.site.config
+    session.config = tasks.app_run.config
     return session
 
 

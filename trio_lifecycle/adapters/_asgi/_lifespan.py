@@ -9,14 +9,14 @@ from ..._base._errors import describe
 from ..._base._log import log
 from ..._base._text import one_line
 from .._common import Message, raise_again
-from ._site import Site
+from ._app_run import AppRun
 
 
 class Lifespan:
     """Runs the app's lifespan call, and takes it through startup and shutdown."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, app_run: AppRun) -> None:
+        self._app_run = app_run
         self._send, self._receive = trio.open_memory_channel[Message](2)
         self._over = {"startup": trio.Event(), "shutdown": trio.Event()}
         self._has_started = False
@@ -27,10 +27,10 @@ class Lifespan:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._call_app, name="lifespan")
-                await self._go_through("startup", self._site.config.startup_timeout)
+                await self._go_through("startup", self._app_run.config.startup_timeout)
                 if self._error is None:
                     await self._serve(serve)
-                    await self._go_through("shutdown", self._site.config.shutdown_timeout)
+                    await self._go_through("shutdown", self._app_run.config.shutdown_timeout)
                 nursery.cancel_scope.cancel()
         finally:
             # Raised out here, where no nursery wraps it and no cancellation replaces it.
@@ -56,11 +56,11 @@ class Lifespan:
             )
 
     async def _call_app(self) -> None:
-        site = self._site
+        app_run = self._app_run
         asgi = {"spec_version": "2.0", "version": "3.0"}
-        scope = {"type": "lifespan", "asgi": asgi, "state": site.state}
+        scope = {"type": "lifespan", "asgi": asgi, "state": app_run.state}
         try:
-            await site.app(scope, self._receive.receive, self._hear)
+            await app_run.app(scope, self._receive.receive, self._hear)
         except Exception as error:
             if self._has_started or self._error is not None:
                 self._error = error  # it says more than the message that announced it
@@ -70,7 +70,7 @@ class Lifespan:
 
     def _do_without(self, error: Exception) -> None:
         """ASGI has an app say in this way that it has no lifespan, but it may as well be a bug."""
-        name = self._site.server.context.name
+        name = self._app_run.server.context.name
         text = (
             "%r serves without a lifespan, as ASGI asks when the app raises at its start: %s; "
             "to fail the start instead, the app must send lifespan.startup.failed"
@@ -97,4 +97,4 @@ class Lifespan:
         if self._error is not None and self._is_serving:
             # The clients that got in are still answered, in a turn like any other.
             error, self._error = self._error, None
-            self._site.server.context.fail(error)
+            self._app_run.server.context.fail(error)

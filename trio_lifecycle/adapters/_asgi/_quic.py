@@ -6,9 +6,9 @@ from math import inf
 
 import trio
 
-from .._listen import STALLED, UNSENT, Lease, Wait
+from .._listen import STALLED, UNSENT, Endpoint, Wait
+from ._app_run import AppRun
 from ._hypercorn import quic_session
-from ._site import Site
 from ._tasks import Tasks
 
 _READ_SIZE = 2**16
@@ -22,19 +22,19 @@ class QuicSocket:
 
     idle_since: float | None = None
 
-    def __init__(self, site: Site, lease: Lease) -> None:
-        self._site = site
-        self._socket = trio.socket.from_stdlib_socket(lease.socket)
-        self._reading = lease.reading
-        self._worker = lease.worker
-        self._tasks = Tasks(site)
-        name = lease.socket.getsockname()
+    def __init__(self, app_run: AppRun, endpoint: Endpoint) -> None:
+        self._app_run = app_run
+        self._socket = trio.socket.from_stdlib_socket(endpoint.socket)
+        self._reading = endpoint.reading
+        self._worker = endpoint.worker
+        self._tasks = Tasks(app_run)
+        name = endpoint.socket.getsockname()
         self._session = quic_session(self._tasks, name[:2], self._write)
         self._last_payload_at = -inf
         self._is_done = False
 
     async def run(self) -> None:
-        server = self._site.server
+        server = self._app_run.server
         async with self._reading, trio.open_nursery() as self._tasks.nursery:
             try:
                 self._tasks.start_chore(self._read)
@@ -60,11 +60,11 @@ class QuicSocket:
 
     def hang_up(self) -> None:
         if not self._is_done and self._is_sending():
-            self._site.server.losses[STALLED] += 1
+            self._app_run.server.losses[STALLED] += 1
         self._is_done = True
 
     def _is_sending(self) -> bool:
-        server = self._site.server
+        server = self._app_run.server
         recently = server.clock.now() < self._last_payload_at + server.linger
         return recently and self._session.has_clients
 
@@ -77,10 +77,10 @@ class QuicSocket:
             except trio.ClosedResourceError:
                 raise
             except Exception as error:
-                self._site.server.complaints.about_client(error)
+                self._app_run.server.complaints.about_client(error)
 
     async def _write(self, data: bytes, address: object) -> None:
         if len(data) > _BARE_DATAGRAM:
-            self._last_payload_at = self._site.server.clock.now()
+            self._last_payload_at = self._app_run.server.clock.now()
         with suppress(OSError, trio.BusyResourceError):  # to QUIC, that is one more lost packet
             await self._socket.sendto(data, address)  # type: ignore[call-overload]

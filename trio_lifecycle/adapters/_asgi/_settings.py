@@ -8,7 +8,7 @@ from hypercorn import Config
 
 from ... import Address, ServiceContext
 from ..._base._log import log
-from .._listen import Claim, Lease, parse_bind
+from .._listen import Endpoint, ListenerSet, parse_bind
 from . import _hypercorn
 
 _NO_EFFECT = {
@@ -47,7 +47,7 @@ def _ignored(config: Config) -> Iterator[tuple[str, str]]:
         )
 
 
-async def claim_sockets(config: Config, context: ServiceContext, *, has_tls: bool) -> Claim:
+async def open_sockets(config: Config, context: ServiceContext, *, has_tls: bool) -> ListenerSet:
     plain = Address(
         "",
         backlog=config.backlog,
@@ -58,9 +58,9 @@ async def claim_sockets(config: Config, context: ServiceContext, *, has_tls: boo
     )
     kinds = replace(plain, tls=True), plain, replace(plain, tls=True, datagram=True)
 
-    def ready_made() -> list[Lease]:
+    def ready_made() -> list[Endpoint]:
         pairs = zip(kinds, _hypercorn.sockets_of_subclass(config), strict=True)
-        return [Lease(kind, sock) for kind, sockets in pairs for sock in sockets]
+        return [Endpoint(kind, sock) for kind, sockets in pairs for sock in sockets]
 
     async def wanted() -> list[Address]:
         binds = [[], config.bind, []]
@@ -72,6 +72,6 @@ async def claim_sockets(config: Config, context: ServiceContext, *, has_tls: boo
             for label in labels
         ]
 
-    return await Claim.make(
+    return await ListenerSet.make(
         context, wanted, ready_made if _hypercorn.makes_sockets(config) else None
     )

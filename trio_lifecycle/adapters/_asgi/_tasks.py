@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from .._common import Message
+from ._app_run import AppRun
 from ._exchange import Exchange, Reply, Request
-from ._site import Site
 from ._websocket import WebSocket
 
 
@@ -18,18 +18,18 @@ class Tasks:
 
     nursery: trio.Nursery
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, app_run: AppRun) -> None:
+        self.app_run = app_run
         self.exchanges: set[Exchange] = set()
         self._chores: set[trio.CancelScope] = set()
         self._has_ended = False
 
     def start_exchange(self, scope: Message, reply: Reply, *, is_http1: bool) -> Exchange:
         kind = Request if scope["type"] == "http" else WebSocket
-        exchange = kind(self.site, scope, reply, self.nursery, is_http1=is_http1)
+        exchange = kind(self.app_run, scope, reply, self.nursery, is_http1=is_http1)
         self.exchanges.add(exchange)
         self.nursery.start_soon(self._run_exchange, exchange, name="request")
-        self.site.count_request()
+        self.app_run.count_request()
         return exchange
 
     def start_chore(self, fn: Callable[..., Awaitable[object]], *args: object) -> trio.CancelScope:
@@ -54,8 +54,8 @@ class Tasks:
     async def _run_exchange(self, exchange: Exchange) -> None:
         try:
             await exchange.run()
-        except* Exception as group:
-            self.site.server.complaints.about_client(group)
+        except* Exception as errors:
+            self.app_run.server.complaints.about_client(errors)
         finally:
             self.exchanges.remove(exchange)
 
@@ -65,7 +65,7 @@ class Tasks:
         try:
             with scope:
                 await fn(*args)
-        except* Exception as group:
-            self.site.server.complaints.about_client(group)
+        except* Exception as errors:
+            self.app_run.server.complaints.about_client(errors)
         finally:
             self._chores.remove(scope)

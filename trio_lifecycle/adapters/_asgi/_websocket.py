@@ -6,8 +6,8 @@ import trio
 
 from ..._base._errors import leaves
 from .._common import Message
+from ._app_run import UNREAD
 from ._exchange import PUSHER_GRACE, Exchange
-from ._site import UNREAD
 
 _GOING_AWAY = 1001
 _CONNECTION_LOST = 1006
@@ -56,7 +56,7 @@ class WebSocket(Exchange):
             raise _Closed("the server is going away")
 
     async def _call_app(self) -> None:
-        if self._site.server.draining.is_set():
+        if self._app_run.server.draining.is_set():
             self.drain()
         try:
             await super()._call_app()
@@ -66,7 +66,7 @@ class WebSocket(Exchange):
         finally:
             # A handler that never reads has no use for messages, so it loses none.
             if self._said_goodbye and self._last_read_at > -inf:
-                self._site.server.losses[UNREAD] += len(self._inbox)
+                self._app_run.server.losses[UNREAD] += len(self._inbox)
 
     def drain(self) -> None:
         if not self._is_leaving:
@@ -79,7 +79,7 @@ class WebSocket(Exchange):
             self._said_goodbye = True
             await self._reply({"type": "websocket.close", "code": _GOING_AWAY})
         # The client's own close comes after all that it had sent.
-        server = self._site.server
+        server = self._app_run.server
         quiet_at = server.clock.now() + server.linger
         while self._last_message is None and trio.current_time() < server.deadline:
             if self.is_full and self._last_read_at > -inf:
@@ -98,7 +98,7 @@ class WebSocket(Exchange):
             await trio.sleep(_POLL)
         began = trio.current_time()
         # A client that sends faster than the handler reads would otherwise use the whole turn.
-        with trio.move_on_at(began + (self._site.server.deadline - began) / 2):
+        with trio.move_on_at(began + (self._app_run.server.deadline - began) / 2):
             await trio.sleep(_POLL)  # for what is in the socket to reach the inbox
             while self.is_running and self._last_message is None:
                 may_read = self._last_read_at > -inf or trio.current_time() < began + PUSHER_GRACE

@@ -6,18 +6,18 @@ finds those whose clients make no progress.
 """
 
 from ._address import parse_bind, resolve_all
-from ._listeners import Claim
+from ._listeners import ListenerSet
 from ._server import Connection, Server, server_service
-from ._sources import Lease
+from ._sources import Endpoint
 from ._stalls import STALLED, UNSENT, Wait
 from ._traffic import note_probe
 
 __all__ = [
     "STALLED",
     "UNSENT",
-    "Claim",
     "Connection",
-    "Lease",
+    "Endpoint",
+    "ListenerSet",
     "Server",
     "Wait",
     "note_probe",

@@ -45,11 +45,11 @@ class Complaints:
             text = "%r cannot accept for now, so clients wait: %s"
             log(logging.WARNING, self._server, "accept_error", text, self._server, why)
 
-    def about_handler(self, group: BaseException) -> None:
+    def about_handler(self, errors: BaseException) -> None:
         if self.allow():
-            first, *others = leaves(group)
+            first, *others = leaves(errors)
             text = "a handler of %r failed: %s"
-            why, error = one_line(describe(group)), group if others else first
+            why, error = one_line(describe(errors)), errors if others else first
             log(logging.ERROR, self._server, "handler_error", text, self._server, why, error=error)
 
     def flush(self) -> None:

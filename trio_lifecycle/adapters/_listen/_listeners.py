@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 import trio
 
 from ... import Address, ServiceContext, current_worker
-from ._sources import Lease, obtain
+from ._sources import Endpoint, obtain
 
 
 class Listener:
-    """The sockets for one address. They are closed when the last `Claim` on them is."""
+    """The sockets for one address. They are closed when the last `ListenerSet` that has them is."""
 
-    def __init__(self, key: Hashable, leases: list[Lease]) -> None:
+    def __init__(self, key: Hashable, endpoints: list[Endpoint]) -> None:
         self.key = key
-        self.leases = leases
-        self.claims: list[Claim] = []
+        self.endpoints = endpoints
+        self.users: list[ListenerSet] = []
         #: Only one run may wait for clients at a time. The next one cancels its scope.
         self.accepting = trio.Lock()
         self.acceptor = trio.CancelScope()
@@ -24,19 +24,23 @@ class Listener:
     @property
     def is_whole(self) -> bool:
         """Whether none has broken, or been closed by the program."""
-        return all(lease.socket.fileno() != -1 for lease in self.leases)
+        return all(endpoint.socket.fileno() != -1 for endpoint in self.endpoints)
 
     def close(self) -> int:
         """Close them all, and return how many waiting clients that has hung up on."""
         dropped = 0
-        for lease in self.leases:
-            if lease.socket.fileno() != -1 and lease.is_ours_alone and not lease.address.datagram:
-                dropped += _empty_backlog(lease)
-            lease.close()
+        for endpoint in self.endpoints:
+            if (
+                endpoint.socket.fileno() != -1
+                and endpoint.is_ours_alone
+                and not endpoint.address.datagram
+            ):
+                dropped += _empty_backlog(endpoint)
+            endpoint.close()
         return dropped
 
 
-class Claim:
+class ListenerSet:
     """One runner's share in the listeners for its addresses.
 
     In a reload the old runner and the new each have one, and share what they have in common.
@@ -46,7 +50,7 @@ class Claim:
         self.context = context
         self.listeners: list[Listener] = []
         #: Each socket, with the address that this runner knows it by.
-        self.addresses: dict[Lease, Address] = {}
+        self.addresses: dict[Endpoint, Address] = {}
         self._memory = context.memory
 
     @classmethod
@@ -54,9 +58,9 @@ class Claim:
         cls,
         context: ServiceContext,
         wanted: Callable[[], Awaitable[Sequence[Address]]],
-        ready_made: Callable[[], list[Lease]] | None = None,
-    ) -> "Claim":
-        """Return what an earlier run has kept, or else claim the `wanted` addresses.
+        ready_made: Callable[[], list[Endpoint]] | None = None,
+    ) -> "ListenerSet":
+        """Return what an earlier run has kept, or else listen on the `wanted` addresses.
 
         A program that has its own way to make the sockets gives that as `ready_made`.
         """
@@ -64,23 +68,25 @@ class Claim:
             if all(listener.is_whole for listener in kept.listeners):
                 return kept
             kept._give_up()
-        claim = cls(context)
+        listener_set = cls(context)
         try:
             if ready_made is not None:
-                listener = claim._find("ready made") or claim._offer("ready made", ready_made())
-                claim._join(listener, None)
+                listener = listener_set._find("ready made") or listener_set._offer(
+                    "ready made", ready_made()
+                )
+                listener_set._join(listener, None)
             else:
-                await claim._obtain(await wanted())
+                await listener_set._obtain(await wanted())
         except BaseException:
-            claim._give_up()
+            listener_set._give_up()
             raise
         if kept is None:
-            context.on_end(lambda _: claim._memory.pop(context)._give_up())
-        context.memory[context] = claim
-        return claim
+            context.on_end(lambda _: listener_set._memory.pop(context)._give_up())
+        context.memory[context] = listener_set
+        return listener_set
 
     @staticmethod
-    def kept_by(context: ServiceContext) -> "Claim | None":
+    def kept_by(context: ServiceContext) -> "ListenerSet | None":
         return context.memory.get(context)
 
     async def _obtain(self, addresses: Sequence[Address]) -> None:
@@ -102,48 +108,48 @@ class Claim:
         if found is None or not found.is_whole:
             return None
         # Two servers in two subtrees may have the same name and both ask for port 0.
-        is_free = all(claim.context.has_ended for claim in found.claims)
+        is_free = all(listener_set.context.has_ended for listener_set in found.users)
         return found if is_free or self.context.is_candidate else None
 
-    def _offer(self, key: Hashable, leases: list[Lease]) -> Listener:
-        listener = Listener(key, leases)
+    def _offer(self, key: Hashable, endpoints: list[Endpoint]) -> Listener:
+        listener = Listener(key, endpoints)
         self._memory[listener.key] = listener
         return listener
 
     def _join(self, listener: Listener, address: Address | None) -> None:
-        listener.claims.append(self)
+        listener.users.append(self)
         self.listeners.append(listener)
-        self.addresses |= {lease: address or lease.address for lease in listener.leases}
+        self.addresses |= {endpoint: address or endpoint.address for endpoint in listener.endpoints}
 
     def has_heir(self, listener: Listener) -> bool:
         """Tell whether another run is in service on this listener, and will take its backlog."""
-        others = [claim for claim in listener.claims if claim is not self]
+        others = [listener_set for listener_set in listener.users if listener_set is not self]
         if (worker := current_worker()) is not None and not worker.may_accept:
             return bool(others)  # no run takes clients now, and the new one must keep its socket
-        return any(claim.context.in_service for claim in others)
+        return any(listener_set.context.in_service for listener_set in others)
 
     def _give_up(self) -> str | None:
         dropped = 0
         for listener in self.listeners:
-            if self in listener.claims:
-                listener.claims.remove(self)
-            if not listener.claims:
+            if self in listener.users:
+                listener.users.remove(self)
+            if not listener.users:
                 if self._memory.get(listener.key) is listener:
                     del self._memory[listener.key]
                 dropped += listener.close()
         return f"clients left waiting to be accepted: {dropped}" if dropped else None
 
 
-def _empty_backlog(lease: Lease) -> int:
+def _empty_backlog(endpoint: Endpoint) -> int:
     """Hang up on the clients in the backlog, and count those who had not left by themselves."""
     dropped = 0
-    for _ in range(lease.address.backlog + 1):
+    for _ in range(endpoint.address.backlog + 1):
         try:
-            client, _ = lease.socket.accept()
+            client, _ = endpoint.socket.accept()
         except BlockingIOError:
             break
         except OSError:  # with no descriptor to look with, we can only tell if anyone is there
-            return dropped + trio.socket.from_stdlib_socket(lease.socket).is_readable()
+            return dropped + trio.socket.from_stdlib_socket(endpoint.socket).is_readable()
         with client:
             dropped += _is_still_there(client)
     return dropped

@@ -17,8 +17,8 @@ from ._activation import activated
 from ._clock import ClientClock
 from ._complaints import Complaints
 from ._descriptors import is_crowded, reserve_starts
-from ._listeners import Claim, Listener
-from ._sources import Lease
+from ._listeners import Listener, ListenerSet
+from ._sources import Endpoint
 from ._stalls import PATIENCE, SHORT_PATIENCE, Stalls, Wait
 from ._traffic import note_request, traffic_of
 
@@ -105,8 +105,8 @@ class Server:
 
     async def serve(
         self,
-        claim: Claim,
-        connect: Callable[[Lease, trio.socket.SocketType], Connection],
+        listener_set: ListenerSet,
+        connect: Callable[[Endpoint, trio.socket.SocketType], Connection],
         *,
         time_to_keep: Callable[[float], float] = lambda seconds_left: 0,
         waits_of: Callable[[Any], Iterable[Wait]] = lambda connection: (),
@@ -128,12 +128,12 @@ class Server:
         try:
             async with trio.open_nursery() as self._nursery:
                 try:
-                    for lease in claim.addresses:
-                        if lease.address.datagram:
-                            self._admit(lease, lease.socket)
-                    await self._accept_until_turn(claim)
+                    for endpoint in listener_set.addresses:
+                        if endpoint.address.datagram:
+                            self._admit(endpoint, endpoint.socket)
+                    await self._accept_until_turn(listener_set)
                     self._begin_draining(time_to_keep)
-                    await self._see_clients_off(claim)
+                    await self._see_clients_off(listener_set)
                 finally:
                     self._ticking.cancel()
                     if self._watching is not None:
@@ -144,10 +144,10 @@ class Server:
             everyone.remove(self)
             self.complaints.flush()
 
-    async def _accept_until_turn(self, claim: Claim) -> None:
+    async def _accept_until_turn(self, listener_set: ListenerSet) -> None:
         with self.token.scope(), self._retiring:
             async with trio.open_nursery() as nursery:
-                for listener in claim.listeners:
+                for listener in listener_set.listeners:
                     nursery.start_soon(self._accept_until_relieved, listener)
                 await trio.sleep_forever()
 
@@ -155,33 +155,35 @@ class Server:
         listener.acceptor.cancel()  # the run that we replace may have to wait for its turn
         with trio.CancelScope() as listener.acceptor:
             async with listener.accepting, trio.open_nursery() as loops:
-                for lease in _streams(listener):
-                    loops.start_soon(self._keep_accepting, lease)
+                for endpoint in _streams(listener):
+                    loops.start_soon(self._keep_accepting, endpoint)
 
-    async def _keep_accepting(self, lease: Lease) -> None:
+    async def _keep_accepting(self, endpoint: Endpoint) -> None:
         while True:
-            worker = lease.worker
+            worker = endpoint.worker
             if worker is not None and not worker.may_accept:
                 await worker.until_may_accept()
-            await trio.lowlevel.wait_readable(lease.socket)
+            await trio.lowlevel.wait_readable(endpoint.socket)
             # The worker that wakes first tends to do so every time, and would take all clients.
             lets_others_go_first = worker is not None and worker.is_busier_than_peers
             if worker is not None and lets_others_go_first:
-                await self._let_peers_accept(lease, worker)
+                await self._let_peers_accept(endpoint, worker)
             for _ in range(_ACCEPTS_AT_ONCE):
-                if (worker is not None and not worker.may_accept) or not await self._accept(lease):
+                if (worker is not None and not worker.may_accept) or not await self._accept(
+                    endpoint
+                ):
                     break
                 if worker is not None and worker.is_busier_than_peers and not lets_others_go_first:
                     break
 
-    async def _let_peers_accept(self, lease: Lease, worker: Worker) -> None:
+    async def _let_peers_accept(self, endpoint: Endpoint, worker: Worker) -> None:
         """Wait for a peer to take the client, but not for long: that peer may be blocked."""
-        sock = trio.socket.from_stdlib_socket(lease.socket)
+        sock = trio.socket.from_stdlib_socket(endpoint.socket)
         give_up_at = trio.current_time() + _PEERS_GET
         while worker.is_busier_than_peers and trio.current_time() < give_up_at:
             await trio.sleep(0.001)
             if not sock.is_readable():  # they have, so the next client is theirs too
-                await trio.lowlevel.wait_readable(lease.socket)
+                await trio.lowlevel.wait_readable(endpoint.socket)
                 give_up_at = trio.current_time() + _PEERS_GET
 
     def _begin_draining(self, time_to_keep: Callable[[float], float]) -> None:
@@ -206,20 +208,26 @@ class Server:
             for connection in connections[start : start + _DRAINS_AT_ONCE]:
                 connection.drain()
 
-    async def _see_clients_off(self, claim: Claim) -> None:
+    async def _see_clients_off(self, listener_set: ListenerSet) -> None:
         # Before a restart the backlog is left to the next run. A shutdown may yet call that off.
         if self.context.will_run_again and not self._retires:
             await self._wait_for_connections()
         if not self.context.will_run_again or self._retires:
-            ours = [listener for listener in claim.listeners if not claim.has_heir(listener)]
-            for lease in [lease for listener in ours for lease in _streams(listener)]:
+            ours = [
+                listener
+                for listener in listener_set.listeners
+                if not listener_set.has_heir(listener)
+            ]
+            for endpoint in [endpoint for listener in ours for endpoint in _streams(listener)]:
                 # Closing a listener resets the clients in its backlog, who think they are in.
                 # The bound keeps clients that go on coming from holding it open.
                 # Under a master it is left to the other workers, unless all are stopping.
-                is_ours = lease.worker is None or (lease.worker.is_last and lease.worker.may_accept)
-                for _ in range(2 * lease.address.backlog + 1):
-                    if not (is_ours and await self._accept(lease)):
-                        lease.close()
+                is_ours = endpoint.worker is None or (
+                    endpoint.worker.is_last and endpoint.worker.may_accept
+                )
+                for _ in range(2 * endpoint.address.backlog + 1):
+                    if not (is_ours and await self._accept(endpoint)):
+                        endpoint.close()
                         break
         await self._wait_for_connections()
 
@@ -227,32 +235,32 @@ class Server:
         while self._connections:
             await self._all_gone.park()
 
-    async def _accept(self, lease: Lease) -> bool:
+    async def _accept(self, endpoint: Endpoint) -> bool:
         """Admit a client if one is waiting. This yields only while it is short of descriptors."""
         while True:
-            if self._crowded and is_crowded(lease.socket):
-                if not trio.socket.from_stdlib_socket(lease.socket).is_readable():
+            if self._crowded and is_crowded(endpoint.socket):
+                if not trio.socket.from_stdlib_socket(endpoint.socket).is_readable():
                     return False
                 await self._make_room("nearly all file descriptors are in use")
                 continue
             try:
                 # While a forked child had a copy, the client would never see our close.
                 with _forks.no_fork():
-                    client, _ = lease.socket.accept()
+                    client, _ = endpoint.socket.accept()
                     _forks.keep_from_children(client)
             except BlockingIOError:
                 return False
             except OSError as error:
                 if error.errno in _FATAL:
-                    lease.close()  # so that a restart opens a new one
+                    endpoint.close()  # so that a restart opens a new one
                     raise
                 # Linux wants a free descriptor before it even looks at the backlog.
-                if not trio.socket.from_stdlib_socket(lease.socket).is_readable():
+                if not trio.socket.from_stdlib_socket(endpoint.socket).is_readable():
                     return False
                 await self._make_room(error.strerror or "an error")
             else:
                 self._crowded = not self.for_probes and client.fileno() + 1 >= reserve_starts()
-                self._admit(lease, client)
+                self._admit(endpoint, client)
                 return True
 
     async def _make_room(self, why: str) -> None:
@@ -293,30 +301,30 @@ class Server:
             self.losses[wait.kind] += 1
         wait.drop()
 
-    def _admit(self, lease: Lease, sock: socket.socket) -> None:
-        connection = self._connect(lease, trio.socket.from_stdlib_socket(sock))
+    def _admit(self, endpoint: Endpoint, sock: socket.socket) -> None:
+        connection = self._connect(endpoint, trio.socket.from_stdlib_socket(sock))
         self._connections.add(connection)
         if self._watching is None:
             self._watching = trio.CancelScope()
             self._nursery.start_soon(self._watch_for_stalls, self._watching, name="stalls")
         if self.draining.is_set():
             connection.drain()
-        if lease.worker is not None:
-            lease.worker.count_connections(+1)
-        self._nursery.start_soon(self._run, connection, lease, sock, name="connection")
+        if endpoint.worker is not None:
+            endpoint.worker.count_connections(+1)
+        self._nursery.start_soon(self._run, connection, endpoint, sock, name="connection")
 
-    async def _run(self, connection: Connection, lease: Lease, sock: socket.socket) -> None:
+    async def _run(self, connection: Connection, endpoint: Endpoint, sock: socket.socket) -> None:
         try:
             await connection.run()
-        except* Exception as group:
-            self.complaints.about_handler(group)
+        except* Exception as errors:
+            self.complaints.about_handler(errors)
         finally:
             connection.hang_up()
-            if sock is not lease.socket:
+            if sock is not endpoint.socket:
                 _forks.release(sock)
             self._connections.remove(connection)
-            if lease.worker is not None:
-                lease.worker.count_connections(-1)
+            if endpoint.worker is not None:
+                endpoint.worker.count_connections(-1)
             if not self._connections:
                 # With no client left to wait for, the reserve would keep us shut for good.
                 self._crowded = False
@@ -330,6 +338,6 @@ def server_service(run: Callable[..., Awaitable[None]], options: Options) -> Ser
     return Service(run, **options)
 
 
-def _streams(listener: Listener) -> list[Lease]:
-    leases = (lease for lease in listener.leases if lease.socket.fileno() != -1)
-    return [lease for lease in leases if not lease.address.datagram]
+def _streams(listener: Listener) -> list[Endpoint]:
+    endpoints = (endpoint for endpoint in listener.endpoints if endpoint.socket.fileno() != -1)
+    return [endpoint for endpoint in endpoints if not endpoint.address.datagram]

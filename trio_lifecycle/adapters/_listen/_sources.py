@@ -21,7 +21,7 @@ _taken: set[int] = set()
 
 
 @dataclass(eq=False)
-class Lease:
+class Endpoint:
     """A listening socket, and how to give it back to where it came from."""
 
     address: Address
@@ -52,15 +52,15 @@ class Lease:
             self.socket.close()
 
 
-async def obtain(address: Address, held: list[Lease], asker: str) -> list[Lease]:
+async def obtain(address: Address, held: list[Endpoint], asker: str) -> list[Endpoint]:
     """Return the sockets for an address, leaving out any that the server has in `held`."""
     if (worker := current_worker()) is not None:
         sockets, give_back = await worker.borrow_sockets(address, asker)
-        return [Lease(address, sock, give_back, worker=worker) for sock in sockets]
+        return [Endpoint(address, sock, give_back, worker=worker) for sock in sockets]
     with naming(address.label):
         inherited = activated_for(address) if address.fd is None else [address.fd]
         if inherited:
-            ours = {lease.inherited_from for lease in held}
+            ours = {endpoint.inherited_from for endpoint in held}
             return [_inherit(address, fd) for fd in inherited if fd not in ours]
         try:
             return [_bind(address)]
@@ -70,7 +70,7 @@ async def obtain(address: Address, held: list[Lease], asker: str) -> list[Lease]
             raise
 
 
-def _inherit(address: Address, fd: int) -> Lease:
+def _inherit(address: Address, fd: int) -> Endpoint:
     if fd in _taken:
         raise OSError(errno.EADDRINUSE, f"another server has descriptor {fd}")
     with ExitStack() as on_error:
@@ -90,10 +90,10 @@ def _inherit(address: Address, fd: int) -> Lease:
         sock.setblocking(False)
         on_error.pop_all()
     _taken.add(fd)
-    return Lease(address, sock, partial(_taken.discard, fd), inherited_from=fd)
+    return Endpoint(address, sock, partial(_taken.discard, fd), inherited_from=fd)
 
 
-def _bind(address: Address) -> Lease:
+def _bind(address: Address) -> Endpoint:
     if address.host is None:
         family = socket.AF_UNIX
     else:
@@ -111,7 +111,7 @@ def _bind(address: Address) -> Lease:
             undo.callback(sock.shutdown, socket.SHUT_RDWR)
         sock.setblocking(False)
         on_error.pop_all()
-    return Lease(address, sock, undo.close)
+    return Endpoint(address, sock, undo.close)
 
 
 def _bind_port(sock: socket.socket, address: Address) -> None:

@@ -13,7 +13,7 @@ CUT_OFF = "requests and WebSockets cut off"
 UNREAD = "WebSocket messages not handled"
 
 
-class Site:
+class AppRun:
     """The app, its settings and its lifespan state, on one run of a server."""
 
     def __init__(self, app: AsgiApp, config: Config, server: Server, *, is_main: bool) -> None:
