@@ -52,12 +52,14 @@ def watching_logs(note=None, lowest=None):
     handler, level = BufferingHandler(capacity=1000), ours.level
     ours.setLevel(lowest or logging.CRITICAL)
     ours.addFilter(divert := lambda record: note and note(record))
+    ours.findCaller = lambda *_: ("", 0, "", None)  # no stage reads where a line came from
     trios.addHandler(handler)
     try:
         yield handler.buffer
     finally:
         trios.removeHandler(handler)
         ours.removeFilter(divert)
+        del ours.findCaller
         ours.setLevel(level)
 
 

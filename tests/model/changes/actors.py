@@ -267,6 +267,9 @@ class Actor:
                 except Exception:
                     run.failed = min(run.inner.triggered if run.inner else NEVER, self.stage.now())
                     raise
+                if not (stop_token.cancelled or self.part.main):  # returning early is a failure
+                    run.failed = self.stage.now()
+            self.note_return(run)
 
         return tl.Service(lead, **real.options)
 

@@ -116,7 +116,7 @@ def check_probe(stage, probe):
     assert probe.began <= run.unit.world.triggered, "no probe runs from the trigger on"
     assert probe.ended <= stage.unwound, "all that was opened is closed"
     if probe.ended > stage.top.stopped:
-        paths = {f"{run.unit.path}?", *(each.unit.path for each in lineage(run.unit.world.host))}
+        paths = {run.unit.check_path, *(each.unit.path for each in lineage(run.unit.world.host))}
         assert paths.intersection(stage.top.app.report.abandoned), "a probe that lasts is named"
     for other in stage.probes:
         if other.run.unit is run.unit and other.began < probe.began < other.ended:

@@ -23,6 +23,14 @@ HOLDER = Part(
 )  # fmt: skip
 CRASHES_IN_A_NEW_HOST = Part("z", fault="crash", fault_runs=(1,), counts_hosts=True)
 FOUND = {
+    "a job that takes a member's place, and so leaves at the switch": Program(
+        (GROUP,),
+        calls=(
+            sync(0.5, Part("b", reloadable=True)),
+            sync(1, Part("b", "job", reloadable=True)),
+            sync(2),
+        ),
+    ),
     "a new host that has yet to raise the error of its subtree": Program(
         (Part("s0", "subtree", reloadable=True, inner=(CRASHES_IN_A_NEW_HOST,)),),
         calls=(Call("reload", time=2),),

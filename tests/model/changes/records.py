@@ -36,6 +36,10 @@ class Unit:
     def __repr__(self):
         return f"<{self.path}>"
 
+    @property
+    def check_path(self):
+        return f"{self.path}/{self.part.name}?" if self.is_member else f"{self.path}?"
+
 
 @dataclass(eq=False)
 class Span:

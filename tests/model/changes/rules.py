@@ -152,7 +152,7 @@ class Judge:
                 retried = any(each.unit.part.during_shutdown for each in lineage(run))
                 assert retried, "nothing launches in a shutdown"
         late = {run.unit.path for run in stage.runs if run.closed > run.unit.world.stopped}
-        late |= {f"{p.run.unit.path}?" for p in stage.probes if p.ended > p.run.unit.world.stopped}
+        late |= {p.run.unit.check_path for p in stage.probes if p.ended > p.run.unit.world.stopped}
         assert set(self.report.abandoned) <= late, "only what still runs is abandoned"
 
     def check_overlaps(self):
@@ -187,7 +187,9 @@ class Judge:
             closing = held.stopping
             is_left_in_peace = run.unit.part.is_job and self.gave_up_by(held, closing)
             if closing < held.failed and closing < NEVER and not is_left_in_peace:
-                done = run.closed if run.failed is NEVER else run.ended
+                # A main service that has returned takes no part in a restart, callback and all.
+                stays_out = run.finished < closing < run.unit.world.triggered
+                done = run.closed if run.failed is NEVER and not stays_out else run.ended
                 in_order = done <= closing or self.is_out_of_time(run, closing)
                 assert in_order, f"{run} is closed before {held}, which it holds"
         closing = run.stopping

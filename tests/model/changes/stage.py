@@ -45,8 +45,9 @@ class Stage(trio.abc.Instrument):
 
     def after_task_step(self, task):
         self.look()
-        for action in self.agenda.pop(self.step, ()):
-            action()
+        if self.step in self.agenda:
+            for action in self.agenda.pop(self.step):
+                action()
         self.step += 1
 
     def look(self):

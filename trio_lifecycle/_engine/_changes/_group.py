@@ -228,7 +228,8 @@ class Group:
             raise
 
     def _show(self, member: Member) -> None:
-        self._services[member.name] = member.services[-1]
+        if self._members.get(member.name) is member:  # a job leaves in the step of its switch
+            self._services[member.name] = member.services[-1]
 
     def _remove(self, name: str, *, by_sync: bool, is_replaced: bool = False) -> Removal:
         del self._services[name]
