@@ -161,7 +161,9 @@ def count_at_last_turn(runner: Runner) -> None:
     if runner.machine.is_down and (is_job or not has_heir):
         is_missed = spec.critical or runner.is_leaving or runner.wants_retries
         is_missed = is_missed or (is_job and runner.run.ready_at is None)
-        if _is_batch(runner) or (is_missed and (is_job or not runner.has_no_work_left)):
+        # Empty channels say nothing of a job, nor of the batch in a host's subtree.
+        has_work = is_job or (spec.main and not spec.endless) or not runner.has_no_work_left
+        if _is_batch(runner) or (is_missed and has_work):
             _leave_unfinished(runner, "it was down, awaiting a restart")
     elif _is_batch(runner) and runner.run.started_at is None:
         _leave_unfinished(runner, "it is a main service, and never got to run")
@@ -172,7 +174,7 @@ def count_at_failure(
 ) -> None:
     """See that no work that a final error has ended can pass for done."""
     pass_down(_held_by(runner.run), error)
-    if not runner.is_showing:
+    if runner.is_unseen:
         return
     if not runner.is_critical and exit_request is None:
         # Its hosts will not fail, though they may have handed it what they hold.
@@ -180,6 +182,8 @@ def count_at_failure(
             pass_down(_held_by(host.run), error)
             if runner.account is None and not runner.lifecycle.record.is_closed:
                 host.runner.lifecycle.account.add_error(error)
+    if not runner.is_showing:
+        return
     is_main = runner.spec.main and runner.entry.group is None and not runner.has_given_up
     if exit_request is None:
         if is_main and not runner.is_critical:

@@ -78,6 +78,7 @@ class Actor:
             run.outcome = "returned"
         finally:
             run.ended, run.cause = trio.current_time(), token and token.cause
+            run.is_overdue = trio.current_effective_deadline() == -inf
             run.is_evicted = stage.is_evicted(self.path)
 
     def is_due(self, fault):

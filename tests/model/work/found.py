@@ -56,4 +56,27 @@ FOUND = {
          Part("v", "job", target="t", item_time=4, in_line=False)),
         (Call("stop", time=1),),
     ),
+    "a replaced run in a subtree that fails as it stops": Program(
+        (subtree("h", T, Part("w", target="t", reloadable=True, fault="stop"),
+                 Part("q", "job", target="a")),),
+        (Call("reload", time=3),),
+    ),
+    "a batch that fails beside an idle worker while its host stops for a restart": Program(
+        (Part("s", "session"),
+         Part("i", "subtree", restarts=True, inner=(subtree(
+             "h", Part("p", "graceful", item_time=4, main=True, fault="item"),
+             Part("q", target="s")),))),
+        (Call("restart", "s", 0.5), Call("cancel", time=1.5)),
+    ),
+    "a job that ends just as its time runs out": Program(
+        (Part("b", "queue"), Part("w"),
+         Part("p", "job", target="b", count=2, item_time=4, start_time=0.5)),
+        (Call("stop", time=1.5),), seed=23471,
+    ),
+    "a job that is cancelled in a member that fails to start": Program(
+        (Part("g", "group", inner=(subtree(
+            "h", Part("p", "job", count=3, item_time=4),
+            Part("q", "plain", item_time=1, in_line=False, fault="item")),)),),
+        (Call("add", "h", 5),),
+    ),
 }  # fmt: skip

@@ -34,6 +34,7 @@ class Run:
     error: BaseException | None = None
     ended: float = inf
     cause: object = None  # of its token, when it ended
+    is_overdue: bool = False  # its time had run out, even if it ended before it noticed
     is_evicted: bool = False  # it ended under a leader that had lost its lock
     in_reload: bool = False  # it began during a reload or a sync
 

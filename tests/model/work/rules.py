@@ -74,6 +74,14 @@ class Facts:
         calls = [each.call for each in self.stage.attempts if each.call.verb == "remove"]
         return any(is_within(path, f"{GROUP}/{call.target}") for call in calls)
 
+    def is_in_a_failed_add(self, run):
+        """Tell whether it was part of a member's start, and `add` raised that member's error."""
+        member = "/".join(run.path.split("/")[:2])
+        failed = [each.error for each in self.stage.attempts if each.call.verb == "add"]
+        hosts = self.stage.runs[member] if run.path.startswith(f"{GROUP}/") else ()
+        errors = leaves(*(host.error for host in hosts if host.began <= run.began <= host.ended))
+        return any(error in list(leaves(*failed)) for error in errors)
+
     def is_in_a_removal(self, path):
         names = {name for report in self.removals for name in names_in(report)}
         return any(is_within(path, name) for name in names)
@@ -117,7 +125,7 @@ class Facts:
             is_exit = run.error is not None and not isinstance(run.error, Exception)
             if run.in_hand or run.ended > self.stage.ended:
                 return True
-            if part.is_graceful and (run.outcome == "cancelled" or is_exit):
+            if part.is_graceful and (run.outcome == "cancelled" or run.is_overdue or is_exit):
                 return True
             if (part.main or part.kind == "job") and (run.outcome != "returned" or run.cause):
                 return True
@@ -212,7 +220,7 @@ def a_clean_report_means_that_jobs_and_batches_are_done(facts):
             continue
         last = runs[-1]
         is_spare = last.in_reload and any(run.outcome == "returned" for run in runs)
-        is_told = last.error in facts.told or last.is_evicted
+        is_told = last.error in facts.told or last.is_evicted or facts.is_in_a_failed_add(last)
         assert is_told or is_spare, f"{last} is unfinished, and the report is clean"
 
 
