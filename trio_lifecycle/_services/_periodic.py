@@ -80,7 +80,9 @@ class _History:
 
 def _are_namesakes(one: ServiceContext, other: ServiceContext) -> bool:
     """Tell two services from the old and the new run of one."""
-    return other.in_service if one.in_service else other.is_candidate and one.is_candidate
+    if one.is_candidate or other.is_candidate:
+        return one.is_candidate and other.is_candidate
+    return one.in_service == other.in_service
 
 
 class _Caller:
