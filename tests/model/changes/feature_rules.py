@@ -40,6 +40,18 @@ def must_reload(stage, moment):
     return any(part.reloadable for part in (*stage.case.parts, *ran))
 
 
+def may_hide_reloadable(stage, moment):
+    """Whether a leader has yet to run a service that could turn out to hold a reloadable one."""
+    earlier = (line for line in stage.log if line.moment < moment)
+    have_led = {line.path for line in earlier if line.event == "lifecycle_running"}
+    return any(
+        part.kind in ("resource", "subtree", "group")
+        for unit in stage.units
+        if unit.part.kind == "leader" and unit.path not in have_led
+        for part in unit.part.inner
+    )
+
+
 def second_signal(stage):
     """Return the moment from which a signal may have ended the budget."""
     stops = [(n, at) for n, at in stage.signals if n == SIGTERM or not must_reload(stage, at)]
@@ -59,7 +71,8 @@ def check_signals(stage):
         assert top.stopped.time <= terms[-1] + CLOSE, "a second signal ends the budget at once"
     for number, at in stage.signals:
         members = [part for call in case.calls for part in call.members]
-        if number == SIGTERM or not has_reloadable([*case.parts, *members]):
+        may_reload = has_reloadable([*case.parts, *members]) or may_hide_reloadable(stage, at)
+        if number == SIGTERM or not may_reload:
             assert top.triggered.time <= at.time, "a signal stops it"
         elif must_reload(stage, at) and stage.rest and at < stage.rest:
             begun = (line for line in stage.log if (line.event, line.path) == ("reloading", None))
