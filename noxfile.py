@@ -50,10 +50,11 @@ def lint(session):
 
 @nox.session
 def types(session):
-    """Run strict mypy on the source, and on the typing tests."""
-    install(session, also=["mypy"])
+    """Run strict mypy on the source and the typing tests, and pyright on the test of wiring."""
+    install(session, also=["mypy", "pyright[nodejs]"])
     session.run("mypy")
     session.run("mypy", "tests/typing")
+    session.run("pyright", "--project", "tests/typing")
 
 
 @nox.session

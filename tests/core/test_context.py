@@ -409,3 +409,17 @@ async def test_a_wrong_call_is_shown_the_right_one(call, message, autojump_clock
     async with tl.lifecycle(service):
         with pytest.raises(TypeError, match=message):
             call(service.contexts[0])
+
+
+@explored(10)
+async def test_a_stop_between_a_spawn_and_its_first_step_launches_nothing():
+    later = fake("later")
+
+    async def first(task_status):
+        task_status.started()  # this spawns the task of the next service
+        app.stop()
+        await trio.sleep_forever()
+
+    app = tl.lifecycle(tl.Service(first), later)
+    await app.run()
+    assert later.history == []
