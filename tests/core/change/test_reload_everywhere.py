@@ -213,6 +213,19 @@ class TestSeveralCallers:
         # The second reload begins only once the first has switched.
         assert a.times("launched")[3] >= b.times("ready")[2]
 
+    @pytest.mark.parametrize("inner_is_first", [False, True])
+    @explored(2)
+    async def test_the_second_waits_even_for_what_the_first_has_passed_over(self, inner_is_first):
+        restart = tl.Restart(backoff=tl.Backoff(1, jitter=0))
+        down = numbered("down", dies={1: 9.5}, restart=restart, critical=False, reloadable=True)
+        host = subtree(down, numbered("slow", start=5, reloadable=True))
+        async with tl.lifecycle(host) as app:
+            first, second = (app.value(host), app) if inner_is_first else (app, app.value(host))
+            async with calls() as call:
+                made = call(first.reload, after=5), call(second.reload, after=6)
+        assert [each.result for each in made] == [None, None]
+        assert list(down.times("launched").values())[:3] == [0, 10.5, 15]
+
     @explored(2)
     async def test_an_outer_reload_that_times_out_in_the_queue_leaves_the_inner_one_alone(self):
         slow = numbered("slow", start=5, reloadable=True)
