@@ -47,6 +47,8 @@ class Backlog:
         self.readers = 0
         #: When it last got shorter than it had been since `restart_progress`.
         self.progress_at = -inf
+        # An abort cancels all at once, so several ends may close with no look between.
+        self._is_in_an_abort = False
         self._shortest = inf
         self._last_length = inf
         self._is_fed_late = False
@@ -85,6 +87,10 @@ class Backlog:
     def restart_progress(self) -> None:
         self._shortest = inf
 
+    def note_abort(self, is_under_way: bool) -> None:
+        self._is_in_an_abort = is_under_way
+        self.look()
+
     def look(self) -> int:
         """Note the number of items, which Trio throws away when the last receiver is closed.
 
@@ -92,7 +98,8 @@ class Backlog:
         """
         now = self._gauge.statistics()
         if now.open_receive_channels:
-            self._lost_if_closed = now.current_buffer_used if now.open_receive_channels == 1 else 0
+            is_at_risk = now.open_receive_channels == 1 or self._is_in_an_abort
+            self._lost_if_closed = now.current_buffer_used if is_at_risk else 0
         return now.current_buffer_used + now.tasks_waiting_send
 
     def took(self, is_stopping: bool) -> None:

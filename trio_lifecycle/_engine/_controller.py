@@ -151,6 +151,8 @@ class Controller:
                 "write trio.from_thread.run_sync(app.abort, reason)"
             )
         self._lifecycle.is_aborted = True
+        for backlog in self._lifecycle.backlogs:
+            backlog.note_abort(is_under_way=True)
         shutdown.request(Shutdown(Trigger.STOP, reason))
         shutdown.force(reason)
 

@@ -123,7 +123,12 @@ def _undo_half(runner: Runner) -> None:
     held = reachable(
         (run for each in runner.lineage() for run in each.run.held), lambda run: run.held
     )
-    undone = [run for run in held if _is_plain_resource(run.runner) and _is_about_to_close(run)]
+    undone = []
+    for run in (run for run in held if _is_plain_resource(run.runner)):
+        if _is_about_to_close(run):
+            undone.append(run)
+        else:  # it may yet be restarted before the job is launched again
+            run.half_done = (*filter(_is_latest, run.half_done), runner.run)
     why = "it was cancelled midway, and a resource that it shares with others is rolled back"
     error = interruption(Loss(runner.name, why), runner.lifecycle.now())
     for run in undone:
@@ -133,6 +138,17 @@ def _undo_half(runner: Runner) -> None:
     is_shared = any(each is not runner and not _is_plain_resource(each) for each in holders)
     if is_shared or any(runner.entry.backlogs or run.is_read_by_body for run in undone):
         _count_for_certain(runner, why)
+
+
+def undo_halves_in(resource: Run) -> None:
+    """Do that for the jobs that were cancelled before this resource came to be restarted."""
+    jobs, resource.half_done = resource.half_done, ()
+    for run in filter(_is_latest, jobs):
+        _undo_half(run.runner)
+
+
+def _is_latest(run: Run) -> bool:
+    return run is run.runner.run
 
 
 def _is_plain_resource(runner: Runner) -> bool:
@@ -156,11 +172,11 @@ def _count_for_certain(runner: Runner, why: str) -> None:
 def count_at_last_turn(runner: Runner) -> None:
     if runner.has_given_up or not runner.is_showing:
         return
-    spec, is_job = runner.spec, runner.spec.kind == "job"
+    spec, is_job = runner.spec, runner.spec.kind == "job" or runner.run.has_failed_job
     has_heir = runner.account is not None and runner.account.has_heir
     if runner.machine.is_down and (is_job or not has_heir):
         is_missed = spec.critical or runner.is_leaving or runner.wants_retries
-        is_missed = is_missed or (is_job and runner.run.ready_at is None)
+        is_missed |= is_job and (runner.run.ready_at is None or runner.run.has_failed_job)
         # Empty channels say nothing of a job, nor of the batch in a host's subtree.
         has_work = is_job or (spec.main and not spec.endless) or not runner.has_no_work_left
         if _is_batch(runner) or (is_missed and has_work):
@@ -184,6 +200,9 @@ def count_at_failure(
                 host.runner.lifecycle.account.add_error(error)
     if not runner.is_showing:
         return
+    is_job = runner.spec.kind == "job" or runner.run.has_failed_job
+    if is_job and runner.is_critical and runner.lifecycle.host is not None:
+        runner.lifecycle.host.run.has_failed_job = True
     is_main = runner.spec.main and runner.entry.group is None and not runner.has_given_up
     if exit_request is None:
         if is_main and not runner.is_critical:
@@ -197,6 +216,8 @@ def count_at_failure(
 def count_backlogs(lifecycle: Lifecycle) -> None:
     """Put in the report the items that are left in channels."""
     cause = lifecycle.shutdown.cause
+    for backlog in lifecycle.backlogs if lifecycle.is_aborted else ():
+        backlog.note_abort(is_under_way=False)
     if lifecycle.host is None:
         lifecycle.all_backlogs.count_all()
     elif cause is not None and cause.trigger is not Trigger.RESTART:
@@ -238,6 +259,13 @@ def _lose_unless_host_returns(runner: Runner, loss: Loss) -> None:
 def on_host_back(host: Runner) -> None:
     host.entry.unfinished, cleanups, host.entry.cleanups = None, host.entry.cleanups, ()
     _clean_up(host, [partial(_inside, host.name, each) for each in cleanups], lives_on=True)
+
+
+def on_back_in_subtree(runner: Runner) -> None:
+    """Let a service that is up again answer for itself, though its hosts are still starting."""
+    for host in (each for each in runner.lineage() if each is not runner):
+        if host.entry.unfinished and not host.is_unseen:
+            host.entry.unfinished.pop(runner.path.removeprefix(f"{host.path}/"), None)
 
 
 def on_no_further_run(runner: Runner) -> None:

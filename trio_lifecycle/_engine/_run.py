@@ -39,11 +39,11 @@ class Run:
     """
 
     __slots__ = (
-        "_may_leave", "backlogs", "drains", "error", "has_lost_subtree", "held", "holders_error",
-        "is_cut_short", "is_failing", "is_next_requested", "is_read_by_body", "is_subtree",
-        "ready_at", "result", "runner", "scope", "start_timeout", "started_at", "stopped_at",
-        "stopping_at", "subtrees", "task", "token", "trouble", "turn", "users", "was_cancelled",
-        "was_requested",
+        "_may_leave", "backlogs", "drains", "error", "half_done", "has_failed_job",
+        "has_lost_subtree", "held", "holders_error", "is_cut_short", "is_failing",
+        "is_next_requested", "is_read_by_body", "is_subtree", "ready_at", "result", "runner",
+        "scope", "start_timeout", "started_at", "stopped_at", "stopping_at", "subtrees", "task",
+        "token", "trouble", "turn", "users", "was_cancelled", "was_requested",
     )  # fmt: skip
 
     scope: trio.CancelScope
@@ -79,10 +79,14 @@ class Run:
         self.is_subtree = False
         #: Its own subtree has gone down, though its function may have yet to raise or return.
         self.has_lost_subtree = False
+        #: A job inside it has failed, and only a further run of this host can do that work.
+        self.has_failed_job = False
         #: The channels that its holders drain, which closing its value may empty.
         self.backlogs: WeakSet[Backlog] | None = None
         #: What a resource is left with, since one of its holders failed or was cut short.
         self.holders_error: BaseException | None = None
+        #: The runs of jobs that were cancelled midway, whose work a resource still has in it.
+        self.half_done: tuple[Run, ...] = ()
         self._may_leave: trio.Event | None = None
 
     def __repr__(self) -> str:

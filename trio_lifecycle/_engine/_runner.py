@@ -410,6 +410,8 @@ class Runner:
             and self.machine.owes_callback(for_good=wave.for_good)
             and not awaits_start
         )
+        if run.half_done and not wave.for_good:
+            _losses.undo_halves_in(run)
         run.turn = Turn(run, wave.cause, awaits_start)
         self.show()
         run.turn.begin(self._take_callback() if calls_back else None, self._limits)
@@ -455,6 +457,8 @@ class Runner:
         if entry.runner is self:
             if entry.unfinished or entry.cleanups:
                 _losses.on_host_back(self)
+            if self.lifecycle.host is not None:
+                _losses.on_back_in_subtree(self)
             if entry.streak is not None:
                 self.judge_health()
             if self.probers:

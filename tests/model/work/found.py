@@ -79,4 +79,30 @@ FOUND = {
             Part("q", "plain", item_time=1, in_line=False, fault="item")),)),),
         (Call("add", "h", 5),),
     ),
+    "a channel whose two ends close at once when the lock is lost": Program(
+        (Part("h", "leader", inner=(
+            Part("a", "queue", closes=True), Part("w", item_time=3, clone="closed"),
+            Part("p", "job", target="a", count=3))),),
+        (Call("lose the lock", time=0.5),), seed=8217,
+    ),
+    "an optional subtree that awaits a retry of its job": Program(
+        (subtree("i", Part("h", "subtree", critical=False, restarts=True, inner=(
+            Part("p", "job", count=2, item_time=0.5, fault="timer"),))),),
+        (Call("cancel", time=2),),
+    ),
+    "a member that fails in a sync that a shutdown overtakes": Program(
+        (Part("g", "group", inner=(
+            Part("p", "job", item_time=1, fault="timer"),
+            Part("q", "job", count=3, item_time=0.5, fault="stop", error="ctrl-c"))),),
+        (Call("sync", "pq", 0.25),),
+    ),
+    "a transaction that restarts just after its session has cancelled a job": Program(
+        (T, Part("s", "session", target="t"),
+         Part("p", "job", target="s", count=2, item_time=0.5, graceful=False)),
+        (Call("restart", "t", 0.5, pause=3), Call("restart", "s", 0.5)), seed=15564,
+    ),
+    "a worker that is back while its host is still restarting": Program(
+        (subtree("h", CRASHES_ONCE, Part("p", "job", item_time=4, graceful=False)),),
+        (Call("restart", "h", 1), Call("stop", time=1.5)),
+    ),
 }  # fmt: skip

@@ -74,6 +74,19 @@ class Facts:
         calls = [each.call for each in self.stage.attempts if each.call.verb == "remove"]
         return any(is_within(path, f"{GROUP}/{call.target}") for call in calls)
 
+    def removal_began(self, path):
+        """Return the time of the first call that takes out the member that this is part of."""
+        member = path.split("/")[1] if path.startswith(f"{GROUP}/") else None
+        return min(
+            (
+                each.began
+                for each in self.stage.attempts
+                if member and each.call.verb in ("sync", "remove")
+                if (member in each.call.target) == (each.call.verb == "remove")
+            ),
+            default=inf,
+        )
+
     def is_in_a_failed_add(self, run):
         """Tell whether it was part of a member's start, and `add` raised that member's error."""
         member = "/".join(run.path.split("/")[:2])
@@ -94,7 +107,12 @@ class Facts:
         if any(run.outcome == "raised" and run.part.restarts for run in last):
             return True
         if runs and runs[-1].token is not None and runs[-1].outcome != "cancelled":
-            return is_restart(runs[-1].cause)
+            # A restart of its provider also revives one that had failed.
+            is_revived = runs[-1].outcome == "raised" and any(
+                each.call.verb == "restart" and each.began >= runs[-1].ended
+                for each in self.stage.attempts
+            )
+            return is_restart(runs[-1].cause) or is_revived
         # With no token it cannot tell why it was stopped, so any planned restart will do.
         return any(each.call.verb in ("restart", "reload") for each in self.stage.attempts) or any(
             run.outcome == "raised" and run.part.kind == "subtree" for run in self.runs
@@ -195,7 +213,8 @@ def is_rollback_told(facts, transaction):
     if any(facts.is_in_a_removal(path) for path in (run.path, *holders)):
         return True
     if BODY in holders and any(each.outcome == "cancelled" for each in stage.runs[BODY]):
-        return isinstance(stage.raised, tl.Interrupted) or stage.outer.cancelled_caught
+        is_raised = isinstance(stage.raised, (tl.Interrupted, KeyboardInterrupt, SystemExit))
+        return is_raised or stage.outer.cancelled_caught
     # The manual promises that neither a lost lock nor a subtree that is retried marks the report.
     # So a transaction that either one rolls back has to speak for itself.
     hosts = [each for path in facts.hosts_of(run.path) for each in stage.runs[path]]
@@ -221,7 +240,9 @@ def a_clean_report_means_that_jobs_and_batches_are_done(facts):
         last = runs[-1]
         is_spare = last.in_reload and any(run.outcome == "returned" for run in runs)
         is_told = last.error in facts.told or last.is_evicted or facts.is_in_a_failed_add(last)
-        assert is_told or is_spare, f"{last} is unfinished, and the report is clean"
+        # The retry that it awaited is for whoever has the lock now.
+        is_handed_on = part.restarts and last.outcome == "raised" and facts.met_a_lost_lock(path)
+        assert is_told or is_spare or is_handed_on, f"{last} is unfinished, and the report is clean"
 
 
 def an_unclean_report_names_a_real_loss(facts):
@@ -309,7 +330,8 @@ def time_runs_out_no_sooner_than_promised(facts):
             continue
         if run.cause is facts.report.cause and not (run.in_reload or run.part.kind in HOSTS):
             share = IN_A_SUBTREE if {*facts.hosts_of(run.path)} - {GROUP} else UNHURRIED
-            assert run.ended >= since + share * facts.budget - ROUNDING, f"{run} was hurried"
+            began = min(since, facts.removal_began(run.path))  # a removal has its own budget
+            assert run.ended >= began + share * facts.budget - ROUNDING, f"{run} was hurried"
 
 
 def last_progress(facts):

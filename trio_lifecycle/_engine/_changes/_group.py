@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import chain
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from ..._base import _arguments
-from ..._base._errors import add_note
+from ..._base._errors import add_note, is_a
 from ..._base._settings import Settings
 from ..._data._report import Report
 from ..._data._service import Service
@@ -163,13 +164,24 @@ class Group:
 
     def _gather(self, what: str, removals: list[Removal], parts: list[Change[None]]) -> Steps[None]:
         changes: list[Change[Any]] = [*(removal.change for removal in removals), *parts]
-        for change in changes:
-            yield from until_done(change)
-        errors = [error for removal in removals for error in removal.account.errors]
-        errors += [change.error for change in changes if change.error is not None]
-        if errors:
-            self._lifecycle.check_allowed(what)
-            raise BaseExceptionGroup(f"errors in a sync of {self._runner.name!r}", errors)
+
+        def errors() -> list[BaseException]:
+            # A removal that has not finished puts its errors in the report by itself.
+            removed = (each.account.errors for each in removals if each.change.result is not None)
+            return [*chain(*removed), *(each.error for each in changes if each.error is not None)]
+
+        try:
+            for change in changes:
+                yield from until_done(change)
+            if errors():
+                self._lifecycle.check_allowed(what)
+        except Unavailable:  # the caller gets only this, so the report must have the rest
+            for error in errors():
+                if not is_a(error, Unavailable) and error not in self._lifecycle.account.errors:
+                    self._lifecycle.account.add_error(error)
+            raise
+        if errors():
+            raise BaseExceptionGroup(f"errors in a sync of {self._runner.name!r}", errors())
 
     def _check_allowed(self, what: str) -> None:
         self._lifecycle.check_allowed(what)
