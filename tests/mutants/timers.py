@@ -14,7 +14,7 @@ MUTANTS = [
     Mutant("an optional service's check is only degraded", "_engine/_health",
            "return bool(check.readiness) or", "return True or", "health/test_health optional"),
     Mutant("a member's check is only degraded", "_engine/_health",
-           "if service.entry.group is not None:", "if False:", "health/test_health optional"),
+           "if runner.entry.group is not None:", "if False:", "health/test_health optional"),
     Mutant("a passing check resets no failed calls", "_engine/_runner",
            " and not self.run.is_failing", "", "services/test_periodic reset_the_limit"),
     Mutant("a wait resets no failed calls", "_services/_periodic",

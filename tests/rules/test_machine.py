@@ -8,11 +8,11 @@ from trio_lifecycle import ServiceState
 from trio_lifecycle._rules._machine import (
     GIVEN_UP,
     LEAVING,
-    SHOWING,
+    NEVER_CURRENT,
     SHOWN,
+    STANDING_FOR_ENTRY,
     TABLE,
     TOO_LATE,
-    UNSEEN,
     UP,
     Action,
     Cue,
@@ -88,7 +88,7 @@ def machine_after(*cues, role=Role.CURRENT):
 
 
 def state_of(machine):
-    return machine.phase, machine.role, machine.callback, machine.last_turn, machine.is_down
+    return machine.phase, machine.role, machine.callback, machine.last_turn, machine.is_restarting
 
 
 @pytest.mark.parametrize("phase", Phase)
@@ -131,7 +131,10 @@ def test_leaving_is_final_and_changes_nothing_that_others_see(role):
     machine.leave()
     left = machine.role
     assert left in LEAVING
-    assert (left in SHOWING, left in UNSEEN) == (role in SHOWING, role in UNSEEN)
+    assert (left in STANDING_FOR_ENTRY, left in NEVER_CURRENT) == (
+        role in STANDING_FOR_ENTRY,
+        role in NEVER_CURRENT,
+    )
     assert not machine.may_launch(may_start=True, may_restart=True)
     machine.leave()
     assert machine.role is left
@@ -139,7 +142,7 @@ def test_leaving_is_final_and_changes_nothing_that_others_see(role):
 
 def test_a_callback_is_owed_once_and_after_a_crash_only_at_the_last_turn():
     def owed():
-        return machine.owes_callback(for_good=False), machine.owes_callback(for_good=True)
+        return machine.owes_callback(is_last=False), machine.owes_callback(is_last=True)
 
     machine = machine_after(Cue.LAUNCH)
     machine.crash()
@@ -163,19 +166,19 @@ def test_it_does_not_close_while_a_callback_can_still_come(settle):
 
 def test_it_is_down_from_its_turn_in_a_restart_until_it_is_ready_again():
     machine = machine_after(Cue.LAUNCH, Cue.READY, Cue.RECALL, Cue.TURN)
-    machine.begin_turn(for_good=False)
+    machine.begin_turn(is_last=False)
     for cue in Cue.ENDED, Cue.LAUNCH, Cue.READY:
-        assert machine.is_down
+        assert machine.is_restarting
         machine.move(cue)
-    assert not machine.is_down
+    assert not machine.is_restarting
 
 
 @pytest.mark.parametrize("end", [Machine.end_retries, Machine.end_last_turn])
 def test_in_its_last_turn_it_is_retried_only_while_that_could_help(end):
     machine = machine_after(Cue.LAUNCH, Cue.RECALL, Cue.ENDED)
     assert machine.may_retry(could_help=False)
-    machine.begin_turn(for_good=True)
+    machine.begin_turn(is_last=True)
     assert machine.may_retry(could_help=True) and not machine.may_retry(could_help=False)
     end(machine)
-    machine.begin_turn(for_good=True)
+    machine.begin_turn(is_last=True)
     assert not machine.may_retry(could_help=True)

@@ -51,7 +51,7 @@ def test_the_gate_admits_exactly_those_with_nothing_closed_before_them(seed):
 def test_a_wave_frees_each_member_once_those_that_wait_for_it_have_passed(seed):
     rng = random.Random(seed)
     left = {each for each in graph(rng) if rng.random() < 0.7}
-    wave = Wave(left, Shutdown(Trigger.STOP), for_good=True)
+    wave = Wave(left, Shutdown(Trigger.STOP), is_last=True)
     assert not any(map(wave.is_free, left))
     told = set(wave.open())
     while left:

@@ -33,7 +33,7 @@ class ServiceState(Enum):
     RESTARTING = "restarting"
     #: Ended by the shutdown.
     STOPPED = "stopped"
-    #: Ended by an error, for good.
+    #: Ended by an error, and its policy will not restart it.
     FAILED = "failed"
     #: Never launched, because the shutdown came first.
     SKIPPED = "skipped"

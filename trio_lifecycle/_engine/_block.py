@@ -284,7 +284,7 @@ class Block:
             if is_late and self._lifecycle.owners:
                 break
         self._shutdown.abandon()
-        self._refuge.let_go()
+        self._refuge.move_tasks_out()
 
     def _log_progress(self) -> None:
         lifecycle, shutdown = self._lifecycle, self._shutdown
@@ -329,7 +329,7 @@ class Block:
         _losses.count_backlogs(lifecycle)
         times = lifecycle.started_at, shutdown.triggered_at, lifecycle.now()
         services = {name: entry.statistics() for name, entry in lifecycle.entries.items()}
-        cancelled = (runner.name for runner in lifecycle.services if runner.run.was_cancelled)
+        cancelled = (runner.name for runner in lifecycle.entry_runners if runner.run.was_cancelled)
         self.report = lifecycle.account.report(
             shutdown.cause, self._ending(), services, cancelled, *times
         )

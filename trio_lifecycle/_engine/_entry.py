@@ -51,7 +51,7 @@ class Entry:
         self.runner = runner
         #: Its other runners: a candidate, and those that are on their way out.
         self.others: tuple[Runner, ...] = ()
-        #: That of its group, if it is a member.
+        #: The entry of its group, if it is a member.
         self.group: Entry | None = None
 
         # What users see.

@@ -39,8 +39,8 @@ def fail(runner: Runner, error: BaseException, *, is_always_covered: bool = Fals
     runner.wake()
     if not runner.spec.critical:
         runner.open_gate()  # the start waits for an optional service's first attempt only
-    # In any other case a shutdown, or a change, is about to stop them all in its own order.
-    if runner.is_showing and not runner.is_ending:
+    # If it is a candidate or is ending, the swap or the shutdown stops its holders instead.
+    if runner.stands_for_entry and not runner.is_ending:
         _take_down_holders(runner)
 
 
@@ -56,7 +56,7 @@ def _decide_restart(runner: Runner, error: BaseException, is_always_covered: boo
 
 def give_up(runner: Runner, error: BaseException) -> None:
     exit_request = first_exit(error)
-    if runner.is_unseen and (exit_request is None or is_a(exit_request, SystemExit)):
+    if runner.was_never_current and (exit_request is None or is_a(exit_request, SystemExit)):
         exit_request = None  # a bad settings file must not end the program, however it says so
         add_note(error, f"in the new run of service {runner.path!r}")
         text = f"has a new run that failed: {one_line(describe(error))}"
@@ -65,7 +65,7 @@ def give_up(runner: Runner, error: BaseException) -> None:
             runner.swap.fail(error)
     else:
         runner.entry.last_error = error
-        account = None if runner.is_unseen else runner.account
+        account = None if runner.was_never_current else runner.account
         record_error(runner.lifecycle, runner.name, error, runner.is_critical, account)
     _losses.count_at_failure(runner, error, exit_request)
     runner.cue(Cue.GIVE_UP)
@@ -95,7 +95,7 @@ def record_error(
     if is_late and name is not None:
         return
     if is_critical or any(exits):
-        lifecycle.account.room = inf  # this error ends the lifecycle
+        lifecycle.account.room = inf  # the lifecycle is ending, so keep every error from here on
         lifecycle.to_raise.append((name, error))
     if not all(exits):
         (account or lifecycle.account).add_error(error)
@@ -201,7 +201,7 @@ def recall_holders(holders: Iterable[Runner], affected: dict[Runner, None]) -> N
 
 def stop_for_now(affected: Collection[Runner], cause: Shutdown) -> None:
     """Give these runners their turns, in order. They must all be of one lifecycle."""
-    wave = Wave(affected, cause, for_good=False)
+    wave = Wave(affected, cause, is_last=False)
     wave.open()
     for runner in affected:
         # One that is in a wave already gets its turn there, and this wave only waits for it.

@@ -17,25 +17,21 @@ from ._runner import Runner
 View = Literal["readiness", "liveness", "health"]
 
 
-async def ask(app: Lifecycle, view: View) -> Health:
+async def ask(lifecycle: Lifecycle, view: View) -> Health:
     await trio.lowlevel.checkpoint()
-    if app.state is State.RUNNING:
-        answers = [prober.ask() for prober in list(_probers(app)) if _counts(prober, view)]
-        with app.shutdown.token.scope():  # a subtree's probes outlive our trigger
+    if lifecycle.state is State.RUNNING:
+        answers = [prober.ask() for prober in list(_probers(lifecycle)) if _counts(prober, view)]
+        with lifecycle.shutdown.token.scope():  # a subtree's probes outlive our trigger
             for answer in answers:
                 if answer is not None:
                     await answer.wait()
-    running = app.state is State.RUNNING
-    results = unique_names(_results(app, view, running))
+    running = lifecycle.state is State.RUNNING
+    results = unique_names(_results(lifecycle, view, running))
     if running:
         healthy = all(result.status is not CheckStatus.ERROR for result in results.values())
     else:
-        healthy = view == "liveness" and app.state is not State.STOPPED
-    return Health(healthy, app.state, MappingProxyType(results))
-
-
-def _parts(service: Runner) -> list[Lifecycle]:
-    return [each for each in service.run.subtrees if each.host and each.host.counts_for_health]
+        healthy = view == "liveness" and lifecycle.state is not State.STOPPED
+    return Health(healthy, lifecycle.state, MappingProxyType(results))
 
 
 def _counts(prober: Prober, view: View) -> bool:
@@ -47,32 +43,32 @@ def _is_for_readiness(check: Check) -> bool:
     return check.readiness is None or check.readiness
 
 
-def _may_fail(check: Check, service: Runner | None, view: View) -> bool:
+def _may_fail(check: Check, runner: Runner | None, view: View) -> bool:
     """Tell whether a failure of this check is an error, and not only `DEGRADED`."""
-    if service is None or service.is_critical:
+    if runner is None or runner.is_critical:
         return True
-    if service.entry.group is not None:
+    if runner.entry.group is not None:
         return False
     return bool(check.readiness) or (check.liveness and view != "readiness")
 
 
-def _probers(app: Lifecycle) -> Iterator[Prober]:
-    yield from app.all_probers()
-    for service in app.services:
-        for subtree in _parts(service):
+def _probers(lifecycle: Lifecycle) -> Iterator[Prober]:
+    yield from lifecycle.all_probers()
+    for runner in lifecycle.entry_runners:
+        for subtree in runner.run.counted_subtrees:
             yield from _probers(subtree)
 
 
-def _results(app: Lifecycle, view: View, running: bool) -> Iterator[tuple[str, CheckResult]]:
-    for service in app.services:
-        yield service.entry.name, _of_service(service, view)
-        for subtree in _parts(service):
+def _results(lifecycle: Lifecycle, view: View, running: bool) -> Iterator[tuple[str, CheckResult]]:
+    for runner in lifecycle.entry_runners:
+        yield runner.entry.name, _of_runner(runner, view)
+        for subtree in runner.run.counted_subtrees:
             for name, result in _results(subtree, view, running):
-                if result.status is CheckStatus.ERROR and not service.is_critical:
+                if result.status is CheckStatus.ERROR and not runner.is_critical:
                     result = CheckResult(CheckStatus.DEGRADED, result.detail)
-                yield f"{service.entry.name}/{name}", result
-    running = running and app.state is State.RUNNING
-    for prober in app.all_probers():
+                yield f"{runner.entry.name}/{name}", result
+    running = running and lifecycle.state is State.RUNNING
+    for prober in lifecycle.all_probers():
         owner = prober.runner
         if _counts(prober, view):
             result = _of_check(prober, owner, view, running)
@@ -87,30 +83,30 @@ def _absent(detail: str, view: View, *, needed: bool) -> CheckResult:
     return CheckResult(CheckStatus.ERROR if fails else CheckStatus.DEGRADED, detail)
 
 
-def _of_service(service: Runner, view: View) -> CheckResult:
-    if not service.is_up:
-        detail = service.entry.state.value
-        if service.entry.last_error is not None:
-            detail += f"; its last error was {describe(service.entry.last_error)}"
-        return _absent(detail, view, needed=service.is_critical)
-    for subtree in _parts(service):
+def _of_runner(runner: Runner, view: View) -> CheckResult:
+    if not runner.is_up:
+        detail = runner.entry.state.value
+        if runner.entry.last_error is not None:
+            detail += f"; its last error was {describe(runner.entry.last_error)}"
+        return _absent(detail, view, needed=runner.is_critical)
+    for subtree in runner.run.counted_subtrees:
         if subtree.state is not State.RUNNING:
             detail = f"its subtree is {subtree.state.value}"
-            return _absent(detail, view, needed=service.is_critical)
-    trouble = service.run.trouble
+            return _absent(detail, view, needed=runner.is_critical)
+    trouble = runner.run.trouble
     return OK if trouble is None else CheckResult(CheckStatus.DEGRADED, trouble)
 
 
-def _of_check(prober: Prober, service: Runner | None, view: View, running: bool) -> CheckResult:
+def _of_check(prober: Prober, runner: Runner | None, view: View, running: bool) -> CheckResult:
     if not running:
         detail = "not run: the lifecycle is not running"
     elif prober.is_active:
         if result := prober.result():
             return result
         detail = "no result yet"
-    elif service is not None and service.is_up:
+    elif runner is not None and runner.is_up:
         return CheckResult(CheckStatus.OK, "not run: its service has finished")
     else:
         detail = "not run: its service is down"
-    optional = service is not None and not service.is_critical and not service.is_up
+    optional = runner is not None and not runner.is_critical and not runner.is_up
     return _absent(detail, view, needed=_is_for_readiness(prober.check) and not optional)

@@ -117,13 +117,13 @@ class Lifecycle:
         return State.STOPPING if is_stopping else self._state
 
     @property
-    def services(self) -> list[Runner]:
-        """The runners that are showing: those that are listed, and then the members of groups."""
+    def entry_runners(self) -> list[Runner]:
+        """The runner of each entry: those that are listed, and then the members of groups."""
         return [entry.runner for entry in list(self.entries.values())]
 
     def all_probers(self) -> Iterator[Prober]:
         yield from self.probers
-        for runner in self.services:
+        for runner in self.entry_runners:
             yield from runner.probers
 
     def lineage(self) -> Iterator[Lifecycle]:
@@ -141,7 +141,7 @@ class Lifecycle:
         """
         found = [("", self)]
         for prefix, lifecycle in found:
-            for runner in lifecycle.services:
+            for runner in lifecycle.entry_runners:
                 if runner.run.subtrees:
                     found += [
                         (f"{prefix}{runner.name}/", each) for each in list(runner.run.subtrees)
@@ -244,7 +244,7 @@ class Lifecycle:
         if runner not in self.runners:
             return
         del self.runners[runner]
-        self.listing.lived.pop(runner, None)
+        self.listing.read_through_live.pop(runner, None)
         self.alarms.clear(runner.advance)
         runner.take_values(NOTHING)
         entry = runner.entry
@@ -259,7 +259,7 @@ class Lifecycle:
             if self.record.is_heard():
                 self.record.tell(entry.name, "forgotten", "is no member any more", NOT_LOGGED)
 
-    # ShutdownState
+    # Ending
 
     def tie_loose_end(self) -> None:
         self._loose_ends -= 1

@@ -34,7 +34,7 @@ class Listing:
         self._known_as: dict[Entry, Sequence[Service[Any]]] = {}
         self._check_names: set[str] = set()
         #: The runners whose values are read through a `Live`.
-        self.lived: dict[Runner, None] = {}
+        self.read_through_live: dict[Runner, None] = {}
         maker = lifecycle.made_by
         self.overrides: Mapping[Service[Any], Service[Any]] = {
             **({} if maker is None else maker.lifecycle.listing.overrides),
@@ -127,7 +127,7 @@ class Listing:
     def _make_live(self, entry: Entry) -> None:
         entry.is_live = True
         for runner in entry.runner, *entry.others:
-            self.lived[runner] = None
+            self.read_through_live[runner] = None
             runner.run.users = runner.run.users or Users()
 
     # Services that contain others
@@ -211,7 +211,7 @@ class Listing:
         if entry.group is not None:
             entry.group.runner.holders[runner] = None
         if entry.is_live:
-            self.lived[runner] = None
+            self.read_through_live[runner] = None
         self._tie(runner, candidates)
         return runner
 

@@ -90,7 +90,11 @@ class Live(Generic[T_co]):
 
     def _runner(self) -> Runner:
         candidate = self._candidate
-        return candidate if candidate is not None and candidate.is_unseen else self._entry.runner
+        return (
+            candidate
+            if candidate is not None and candidate.was_never_current
+            else self._entry.runner
+        )
 
     def _unavailable(self) -> Unavailable:
         return Unavailable(f"{self._entry.name!r} has no value: it is {self._entry.state.value}")

@@ -95,7 +95,7 @@ def count_at_end_of_run(runner: Runner, *, has_raised: bool) -> None:
             how = "raised. To keep an item, catch its error inside the loop and try it again"
             how = how if has_raised else "was cancelled"
             _count_for_certain(runner, f"{items(in_hand)} in its hands when it {how}")
-    if has_raised or not runner.is_showing or runner.has_given_up:
+    if has_raised or not runner.stands_for_entry or runner.has_given_up:
         return
     is_for_good = runner.is_leaving or runner.lifecycle.shutdown.cause is not None
     is_done_again = not runner.is_ending or _may_run_again(runner.lifecycle)
@@ -170,11 +170,11 @@ def _count_for_certain(runner: Runner, why: str) -> None:
 
 
 def count_at_last_turn(runner: Runner) -> None:
-    if runner.has_given_up or not runner.is_showing:
+    if runner.has_given_up or not runner.stands_for_entry:
         return
     spec, is_job = runner.spec, runner.spec.kind == "job" or runner.run.has_failed_job
     has_heir = runner.account is not None and runner.account.has_heir
-    if runner.machine.is_down and (is_job or not has_heir):
+    if runner.machine.is_restarting and (is_job or not has_heir):
         is_missed = spec.critical or runner.is_leaving or runner.wants_retries
         is_missed |= is_job and (runner.run.ready_at is None or runner.run.has_failed_job)
         # Empty channels say nothing of a job, nor of the batch in a host's subtree.
@@ -190,7 +190,7 @@ def count_at_failure(
 ) -> None:
     """See that no work that a final error has ended can pass for done."""
     pass_down(_held_by(runner.run), error)
-    if runner.is_unseen:
+    if runner.was_never_current:
         return
     if not runner.is_critical and exit_request is None:
         # Its hosts will not fail, though they may have handed it what they hold.
@@ -198,7 +198,7 @@ def count_at_failure(
             pass_down(_held_by(host.run), error)
             if runner.account is None and not runner.lifecycle.record.is_closed:
                 host.runner.lifecycle.account.add_error(error)
-    if not runner.is_showing:
+    if not runner.stands_for_entry:
         return
     is_job = runner.spec.kind == "job" or runner.run.has_failed_job
     if is_job and runner.is_critical and runner.lifecycle.host is not None:
@@ -249,7 +249,7 @@ def _lose_unless_host_returns(runner: Runner, loss: Loss) -> None:
     if host is not None and host.may_run_again:
         unfinished = host.runner.entry.unfinished = host.runner.entry.unfinished or {}
         if len(unfinished) < _MAX_UNFINISHED:
-            if host.runner.is_showing:  # or else another run of the host has taken over
+            if host.runner.stands_for_entry:  # or else another run of the host has taken over
                 unfinished.setdefault(loss.name, loss)
             return lifecycle.account.add_loss(loss)
     _interrupt(runner.run, loss)
@@ -264,14 +264,14 @@ def on_host_back(host: Runner) -> None:
 def on_back_in_subtree(runner: Runner) -> None:
     """Let a service that is up again answer for itself, though its hosts are still starting."""
     for host in (each for each in runner.lineage() if each is not runner):
-        if host.entry.unfinished and not host.is_unseen:
+        if host.entry.unfinished and not host.was_never_current:
             host.entry.unfinished.pop(runner.path.removeprefix(f"{host.path}/"), None)
 
 
 def on_no_further_run(runner: Runner) -> None:
     cleanups, runner.cleanups = runner.cleanups, ()
     entry, lifecycle = runner.entry, runner.lifecycle
-    if runner.is_showing:
+    if runner.stands_for_entry:
         cleanups += tuple(partial(_inside, runner.name, each) for each in entry.cleanups)
         unfinished, entry.unfinished, entry.cleanups = entry.unfinished or {}, None, ()
         for loss in unfinished.values():
@@ -301,7 +301,9 @@ def _held_by(run: Run) -> list[Run]:
     runner = run.runner
     held = run.held or [each.run for each in runner.providers.values()]
     # A candidate must leave the current runs untouched.
-    return [each for each in held if not (runner.is_unseen and each.runner.is_showing)]
+    return [
+        each for each in held if not (runner.was_never_current and each.runner.stands_for_entry)
+    ]
 
 
 def _interrupt(run: Run, loss: Loss) -> None:

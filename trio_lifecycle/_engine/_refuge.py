@@ -3,7 +3,7 @@
 A task launched by `await refuge.start(fn)` stays a child of its *caller* until someone
 calls its `task_status.started()`, which moves it and all below it into `refuge`. So all
 user code runs under one such task, `_keep`, and `refuge` belongs to a system task.
-Until `let_go()`, every service is an ordinary descendant of the block.
+Until `move_tasks_out()`, every service is an ordinary descendant of the block.
 """
 
 import logging
@@ -33,7 +33,7 @@ class Refuge:
         with trio.CancelScope(shield=True):
             await self._opened.wait()
 
-    def let_go(self) -> None:
+    def move_tasks_out(self) -> None:
         """Move whatever still runs out from under the block."""
         if self._status is not None:
             self._status.started()
@@ -53,7 +53,7 @@ class Refuge:
     @enable_ki_protection
     async def _shield(self, refuge: trio.Nursery) -> None:
         # This shield severs the services from the caller's cancellation. It is needed
-        # for let_go() too: under cancellation, started() moves nothing.
+        # for move_tasks_out() too: under cancellation, started() moves nothing.
         with trio.CancelScope(shield=True):
             await refuge.start(self._keep, name="trio_lifecycle services")
 
@@ -70,4 +70,4 @@ class Refuge:
         except BaseException:
             self._status = None  # the error comes out of start(), and so out of the block
             raise
-        self.let_go()
+        self.move_tasks_out()

@@ -107,6 +107,11 @@ class Run:
         return self.task is not None or self.runner.spec.kind == "job"
 
     @property
+    def counted_subtrees(self) -> list[Lifecycle]:
+        """Those that are part of the service, for its health and for a swap."""
+        return [each for each in self.subtrees if each.host and each.host.counts_for_health]
+
+    @property
     def was_asked(self) -> bool:
         return self.token is not None and self.token.cancelled
 

@@ -22,10 +22,10 @@ from .._rules._machine import (
     GIVEN_UP,
     IN_GOOD_STANDING,
     LEAVING,
-    SHOWING,
+    NEVER_CURRENT,
     SHOWN,
+    STANDING_FOR_ENTRY,
     TO_LAUNCH,
-    UNSEEN,
     UP,
     Action,
     Cue,
@@ -114,12 +114,12 @@ class Runner:
         return self.machine.phase is Phase.FINISHED and self.spec.main
 
     @property
-    def is_showing(self) -> bool:
-        return self.machine.role in SHOWING
+    def stands_for_entry(self) -> bool:
+        return self.machine.role in STANDING_FOR_ENTRY
 
     @property
-    def is_unseen(self) -> bool:
-        return self.machine.role in UNSEEN
+    def was_never_current(self) -> bool:
+        return self.machine.role in NEVER_CURRENT
 
     @property
     def is_leaving(self) -> bool:
@@ -132,7 +132,7 @@ class Runner:
 
     @property
     def is_critical(self) -> bool:
-        return self.spec.critical and self.is_showing
+        return self.spec.critical and self.stands_for_entry
 
     @property
     def is_provided_for(self) -> bool:
@@ -180,7 +180,7 @@ class Runner:
 
     def _tell_of(self, state: ServiceState) -> None:
         level, error = NOT_LOGGED, None
-        if self.is_showing:
+        if self.stands_for_entry:
             level = logging.DEBUG if state in _CHATTER else logging.INFO
             if self.has_given_up or (state is ServiceState.RESTARTING and self.has_backoff):
                 error = self.entry.last_error
@@ -228,7 +228,7 @@ class Runner:
             return self.cue(Cue.CALL_OFF)
         is_first = self.machine.phase is Phase.PENDING
         if not is_first:
-            self.machine.await_restart()
+            self.machine.note_restarting()
         if self.is_spawned or self.run.subtrees:  # a subtree's abandoned work is of the old run
             return
         # In a shutdown the order of the start no longer matters, and a swap has its own.
@@ -240,7 +240,7 @@ class Runner:
         if self.providers and not self.is_provided_for:
             if not self.spec.critical:  # or one optional service could block the start for good
                 self.open_gate()
-            if self.is_showing and not self.is_ending:
+            if self.stands_for_entry and not self.is_ending:
                 _failure.fail_if_stranded(self)
         elif streak is not None and streak.backoff and lifecycle.now() < streak.due_at:
             turn_ends = inf if self._limits is None else self._limits.cancel_at
@@ -268,7 +268,7 @@ class Runner:
         if self.machine.phase is Phase.DOWN:
             last, self.run = self.run, Run(self)
             self.run.was_requested = last.is_next_requested
-            self.entry.restarts += self.is_showing
+            self.entry.restarts += self.stands_for_entry
             self.lifecycle.alarms.clear(self.advance)
             if (streak := self.streak) is not None and streak.backoff is not None:
                 streak.backoff = None
@@ -341,7 +341,7 @@ class Runner:
         run = self.run
         if run.task is None:
             run.stopped_at = self.lifecycle.now()
-            if self.entry.streak is not None and self.is_showing:
+            if self.entry.streak is not None and self.stands_for_entry:
                 self.entry.streak.start_backoff(run.stopped_at)
             if not run.is_busy:
                 self.cue(Cue.ENDED)
@@ -371,18 +371,19 @@ class Runner:
 
     def _stays_for_retry(self, wave: Wave[Runner]) -> bool:
         """Tell whether to keep the turn, which has found it down, and launch it again."""
-        if not (self.machine.phase is Phase.DOWN and wave.for_good and self.wants_retries):
+        if not (self.machine.phase is Phase.DOWN and wave.is_last and self.wants_retries):
             return False
-        if self.machine.last_turn is LastTurn.TO_COME and (streak := self.streak) is not None:
-            streak.backoff = streak.backoff and 0.0  # a backoff ends when its turn comes
-        self.machine.begin_turn(for_good=True)
+        streak = self.streak
+        if self.machine.last_turn is LastTurn.TO_COME and streak and streak.backoff is not None:
+            streak.backoff = 0.0  # a backoff ends when its turn comes
+        self.machine.begin_turn(is_last=True)
         self._limits = limits_for(self, self._limits)
         return self.may_retry() and self.is_provided_for and not self.run.subtrees
 
     # Turns
 
     def _use_turn(self, wave: Wave[Runner]) -> None:
-        if self.entry.streak is None or not self._stays_for_retry(wave):
+        if not self._stays_for_retry(wave):
             self.take_turn(wave)
             if self.run.turn is None or self.run.turn.is_overdue:
                 self.pass_turn(wave)
@@ -391,26 +392,20 @@ class Runner:
         """Begin its turn, unless it is in one, or has nothing to stop."""
         run = self.run
         if run.turn is None and (
-            run.task is not None
-            or run.is_used
-            or self.machine.owes_callback(for_good=wave.for_good)
+            run.task is not None or run.is_used or self.machine.owes_callback(is_last=wave.is_last)
         ):
-            self.cue(Cue.LAST_TURN if wave.for_good else Cue.TURN)
+            self.cue(Cue.LAST_TURN if wave.is_last else Cue.TURN)
 
     def _begin_turn(self) -> None:
         run, wave = self.run, self.lifecycle.shutdown.wave or self.waves[0]
-        self.machine.begin_turn(for_good=wave.for_good)
+        self.machine.begin_turn(is_last=wave.is_last)
         awaits_start = False
-        if wave.for_good and self.entry.streak is not None and self.wants_retries:
+        if wave.is_last and self.wants_retries:
             self._limits = limits_for(self, self._limits)
             # A run that is back for a backlog may go on starting, and is called back when ready.
             awaits_start = self.machine.is_retrying and run.task is not None
-        calls_back = (
-            self.spec.stop is not None
-            and self.machine.owes_callback(for_good=wave.for_good)
-            and not awaits_start
-        )
-        if run.half_done and not wave.for_good:
+        calls_back = self.machine.owes_callback(is_last=wave.is_last) and not awaits_start
+        if run.half_done and not wave.is_last:
             _losses.undo_halves_in(run)
         run.turn = Turn(run, wave.cause, awaits_start)
         self.show()
@@ -425,9 +420,9 @@ class Runner:
 
     def pass_turn(self, wave: Wave[Runner]) -> None:
         """Let the turn go on to the services that were started before it."""
-        if wave.for_good:
+        if wave.is_last:
             self.machine.end_last_turn()
-            if self.machine.is_down or self.spec.main:
+            if self.machine.is_restarting or self.spec.main:
                 _losses.count_at_last_turn(self)
         lifecycle, waves = self.lifecycle, self.waves
         self.waves = ()
@@ -459,9 +454,8 @@ class Runner:
                 _losses.on_host_back(self)
             if self.lifecycle.host is not None:
                 _losses.on_back_in_subtree(self)
-            if entry.streak is not None:
+            if entry.streak is not None or self.probers:  # most services have neither
                 self.judge_health()
-            if self.probers:
                 self.resume_checks()
             self.open_gate()
             gates, entry.gates = entry.gates, ()
@@ -504,10 +498,10 @@ class Runner:
             self.lifecycle.gate.close(self.node)
 
     def _count_out(self) -> None:
-        if self.spec.main and self.is_showing:
+        if self.spec.main and self.stands_for_entry:
             self.lifecycle.count_out(self.entry)
 
-    def _let_go(self) -> None:
+    def _clean_up(self) -> None:
         if self.cleanups or self.entry.cleanups or self.entry.unfinished:
             _losses.on_no_further_run(self)
 
@@ -518,5 +512,5 @@ _ACTIONS: dict[Action, Callable[[Runner], None]] = {
     Action.STOP_CHECKS: Runner.stop_checks,
     Action.BEGIN_TURN: Runner._begin_turn,
     Action.COUNT_OUT: Runner._count_out,
-    Action.LET_GO: Runner._let_go,
+    Action.CLEAN_UP: Runner._clean_up,
 }

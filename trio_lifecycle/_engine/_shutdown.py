@@ -122,7 +122,7 @@ class ShutdownState:
         if cause.trigger is Trigger.COMPLETED and self._may_hold_back:
             self._hold_back()
         self.budget = Budget(now, deadline, lifecycle.listing.order.levels + 1)  # and the body
-        self.wave = Wave(lifecycle.runners, cause, for_good=True)
+        self.wave = Wave(lifecycle.runners, cause, is_last=True)
         for prober in *lifecycle.probers, *[p for each in lifecycle.runners for p in each.probers]:
             prober.suspend()
         lifecycle.account.room = inf  # a shutdown is finite, so all of it is kept

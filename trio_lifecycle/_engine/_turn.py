@@ -79,7 +79,7 @@ class Turn:
     @property
     def _is_a_job_at_work(self) -> bool:
         runner = self._run.runner
-        return runner.spec.kind == "job" and runner.is_showing and self._run.task is not None
+        return runner.spec.kind == "job" and runner.stands_for_entry and self._run.task is not None
 
     @property
     def awaits_start(self) -> bool:

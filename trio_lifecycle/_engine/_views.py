@@ -32,7 +32,7 @@ _MEMBERS_DRAWN = 20
 def _by_group(lifecycle: Lifecycle) -> dict[Entry | None, list[Runner]]:
     """Sort the current runners by their group. Those that are listed have none."""
     groups: dict[Entry | None, list[Runner]] = {None: []}
-    for runner in lifecycle.services:
+    for runner in lifecycle.entry_runners:
         groups.setdefault(runner.entry.group, []).append(runner)
     return groups
 
@@ -41,7 +41,7 @@ def _named(lifecycles: list[tuple[str, Lifecycle]]) -> dict[str, Entry]:
     return unique_names(
         (prefix + runner.name, runner.entry)
         for prefix, lifecycle in lifecycles
-        for runner in lifecycle.services
+        for runner in lifecycle.entry_runners
     )
 
 

@@ -1,8 +1,9 @@
-"""The state machine of one runner. All that decides what it does next is in this file.
+"""The state machine of one runner.
 
 Whatever happens to a runner is put to `TABLE` as a `Cue`, which answers with the next `Phase` and
-the `Action`s to carry out. A cue that a phase does not list cannot happen, and raises. `Machine`
-holds the phase with the rest of the state, and says whether to launch and what a turn is for.
+the `Action`s to carry out. A cue that a phase does not list raises, unless `TOO_LATE` lists it.
+`Machine` holds the phase with the rest of the state, and says whether to launch and what a turn is
+for.
 
 Nothing here knows why a cue comes. Whether a failure is worth a restart (`RECALL`) or not
 (`GIVE_UP`) is for `Streak` to say, and when a turn comes is for `Wave`.
@@ -72,7 +73,7 @@ class Action(_Key):
     STOP_CHECKS = auto()
     BEGIN_TURN = auto()
     COUNT_OUT = auto()  # if it is a main service, the lifecycle need wait for it no longer
-    LET_GO = auto()  # close what it kept for a further run, such as its sockets
+    CLEAN_UP = auto()  # close what it kept for a further run, such as its sockets
 
 
 class Role(_Key):
@@ -111,11 +112,11 @@ def _to(phase: Phase, *actions: Action) -> Move:
 
 _P, _C, _A, _S = Phase, Cue, Action, ServiceState
 
-_GIVES_UP_AT_REST = _to(_P.FAILED, _A.GO_DOWN, _A.COUNT_OUT, _A.LET_GO)
+_GIVES_UP_AT_REST = _to(_P.FAILED, _A.GO_DOWN, _A.COUNT_OUT, _A.CLEAN_UP)
 _GIVES_UP_IN_RUN = _to(_P.DOOMED, _A.GO_DOWN, _A.COUNT_OUT)
 _GIVES_UP_IN_TURN = _to(_P.FAILING, _A.GO_DOWN, _A.COUNT_OUT)
 _FINISHES = _to(_P.FINISHING, _A.STOP_CHECKS, _A.COUNT_OUT)
-_RETURNS = _to(_P.RETURNED, _A.STOP_CHECKS, _A.LET_GO)
+_RETURNS = _to(_P.RETURNED, _A.STOP_CHECKS, _A.CLEAN_UP)
 _RECYCLES = _to(_P.RECYCLING, _A.BEGIN_TURN)
 _IS_ABANDONED = _to(_P.ABANDONED)
 
@@ -144,7 +145,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
         _C.GIVE_UP: _GIVES_UP_AT_REST,
         _C.TURN: _RECYCLES,
         _C.LAST_TURN: _RECYCLES,
-        _C.CALL_OFF: _to(_P.RETURNED, _A.LET_GO),
+        _C.CALL_OFF: _to(_P.RETURNED, _A.CLEAN_UP),
     },
     _P.STARTING: {
         **_IN_GOOD_RUN,
@@ -161,7 +162,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
     _P.STALE_STARTING: {**_STALE, _C.READY: _to(_P.STALE_RUNNING)},
     _P.STALE_RUNNING: _STALE,
     _P.DOOMED: {
-        _C.ENDED: _to(_P.FAILED, _A.LET_GO),
+        _C.ENDED: _to(_P.FAILED, _A.CLEAN_UP),
         _C.TURN: _to(_P.FAILING, _A.BEGIN_TURN),
         _C.LAST_TURN: _to(_P.FAILING, _A.BEGIN_TURN),
     },
@@ -175,17 +176,17 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
         _C.RECALL: _to(_P.RECYCLING, _A.GO_DOWN),
         _C.DONE: _FINISHES,
         _C.DONE_FOR_GOOD: _FINISHES,
-        _C.ENDED: _to(_P.RETURNED, _A.LET_GO),
+        _C.ENDED: _to(_P.RETURNED, _A.CLEAN_UP),
         _C.GIVE_UP: _GIVES_UP_IN_TURN,
         _C.OUT_OF_TIME: _IS_ABANDONED,
     },
     _P.FINISHING: {
-        _C.ENDED: _to(_P.FINISHED, _A.LET_GO, _A.COME_UP),
+        _C.ENDED: _to(_P.FINISHED, _A.CLEAN_UP, _A.COME_UP),
         _C.GIVE_UP: _GIVES_UP_IN_TURN,
         _C.OUT_OF_TIME: _IS_ABANDONED,
     },
     _P.FAILING: {
-        _C.ENDED: _to(_P.FAILED, _A.LET_GO),
+        _C.ENDED: _to(_P.FAILED, _A.CLEAN_UP),
         _C.OUT_OF_TIME: _IS_ABANDONED,
     },
     _P.FAILED_CLOSING: {_C.ENDED: _to(_P.FAILED)},
@@ -200,7 +201,7 @@ TABLE: dict[Phase, dict[Cue, Move]] = {
     },
     _P.STOPPED: {},
     _P.SKIPPED: {},
-    _P.ABANDONED: {_C.ENDED: _to(_P.ABANDONED, _A.LET_GO)},
+    _P.ABANDONED: {_C.ENDED: _to(_P.ABANDONED, _A.CLEAN_UP)},
 }
 
 _FATE_IS_SEALED = (_P.DOOMED, _P.FAILING, _P.ABANDONED)
@@ -250,16 +251,16 @@ IN_USE = frozenset({_P.STALE_RUNNING, *UP})
 IN_GOOD_STANDING = frozenset({_P.STARTING, *UP})
 GIVEN_UP = frozenset({_P.DOOMED, _P.FAILING, _P.FAILED_CLOSING, _P.FAILED})
 LEAVING = frozenset({Role.RETIRING, Role.REJECTED, Role.REMOVED})
-#: Its service shows its state, and goes by its restart policy.
-SHOWING = frozenset({Role.CURRENT, Role.REMOVED})
+#: Its entry shows its state, and it goes by the restart policy. One that is retiring is in neither.
+STANDING_FOR_ENTRY = frozenset({Role.CURRENT, Role.REMOVED})
 #: Nobody has seen its value but other candidates.
-UNSEEN = frozenset({Role.CANDIDATE, Role.REJECTED})
+NEVER_CURRENT = frozenset({Role.CANDIDATE, Role.REJECTED})
 
 
 class Machine:
     """The state of one runner. Only its own methods change it."""
 
-    __slots__ = ("callback", "is_down", "last_turn", "phase", "role")
+    __slots__ = ("callback", "is_restarting", "last_turn", "phase", "role")
 
     def __init__(self, role: Role) -> None:
         self.phase = Phase.PENDING
@@ -267,7 +268,7 @@ class Machine:
         self.callback = Callback.NOT_OWED
         self.last_turn = LastTurn.TO_COME
         #: It has been taken down for a restart, and has not been ready since.
-        self.is_down = False
+        self.is_restarting = False
 
     def move(self, cue: Cue) -> tuple[Action, ...]:
         """Take a cue, and return what the runner must now do."""
@@ -277,8 +278,8 @@ class Machine:
                 return ()
             raise AssertionError(f"a runner that is {self.phase.name} cannot get {cue.name}")
         self.phase, actions = move
-        if self.is_down and self.phase in UP:
-            self.is_down = False
+        if self.is_restarting and self.phase in UP:
+            self.is_restarting = False
         return actions
 
     def take_over_from(self, old: "Machine") -> None:
@@ -293,16 +294,16 @@ class Machine:
 
     def announce(self, *, has_callback: bool) -> None:
         self.callback = Callback.AT_ANY_TURN if has_callback else Callback.NOT_OWED
-        if self.is_down and self.last_turn is LastTurn.BEGUN:
-            self.is_down = False
+        if self.is_restarting and self.last_turn is LastTurn.BEGUN:
+            self.is_restarting = False
 
     def crash(self) -> None:
         if self.callback is Callback.AT_ANY_TURN:
             self.callback = Callback.AT_LAST_TURN
 
-    def owes_callback(self, *, for_good: bool) -> bool:
+    def owes_callback(self, *, is_last: bool) -> bool:
         return self.callback is not Callback.NOT_OWED and (
-            for_good or self.callback is Callback.AT_ANY_TURN
+            is_last or self.callback is Callback.AT_ANY_TURN
         )
 
     def pay_callback(self) -> None:
@@ -316,12 +317,12 @@ class Machine:
 
     # Launches, and retries in a shutdown
 
-    def await_restart(self) -> None:
-        self.is_down = True
+    def note_restarting(self) -> None:
+        self.is_restarting = True
 
-    def begin_turn(self, *, for_good: bool) -> None:
-        if not for_good:
-            self.is_down |= self.phase is Phase.RECYCLING
+    def begin_turn(self, *, is_last: bool) -> None:
+        if not is_last:
+            self.is_restarting |= self.phase is Phase.RECYCLING
         elif self.last_turn is LastTurn.TO_COME:
             self.last_turn = LastTurn.BEGUN
 
@@ -352,7 +353,7 @@ class Machine:
     @property
     def is_retrying(self) -> bool:
         """Whether it is in its last turn with a run that is still starting after a restart."""
-        return self.phase is Phase.STOPPING and self.is_down
+        return self.phase is Phase.STOPPING and self.is_restarting
 
 
 def visible_moves() -> dict[ServiceState, set[ServiceState]]:

@@ -166,10 +166,10 @@ class Wave(Generic[P]):
     it waits for nothing that it has no part in.
     """
 
-    def __init__(self, members: Iterable[P], cause: Shutdown, *, for_good: bool) -> None:
+    def __init__(self, members: Iterable[P], cause: Shutdown, *, is_last: bool) -> None:
         self.cause = cause
         #: Whether these are their last turns.
-        self.for_good = for_good
+        self.is_last = is_last
         self.is_open = False
         self._unreached = sorted(members, key=_rank)  # the last one is the next
         #: Those who have yet to pass their turn on.

@@ -52,7 +52,7 @@ class Streak:
     def time_to_restart(self, last_attempt: float) -> float:
         """Return how long a restarted run may take to get ready.
 
-        Until one has, the last attempt is the measure, so that a start that is merely long is done.
+        If none has been ready yet, scale from the last attempt, so that each try gets longer.
         """
         usual = last_attempt if self.first_start is None else self.first_start
         return max(_TIME_TO_RESTART, _TIMES_THE_FIRST_START * usual)

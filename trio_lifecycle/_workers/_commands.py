@@ -135,7 +135,7 @@ class Commands:
         return one_line(", ".join(slow[:_NAMED]) + more)
 
     def _slow(self) -> Iterator[str]:
-        for runner in self.app._lifecycle.services:
+        for runner in self.app._lifecycle.entry_runners:
             state = runner.entry.state
             if state in (ServiceState.STARTING, ServiceState.STOPPING, ServiceState.RESTARTING):
                 yield f"{runner.name!r} is {state.value}"

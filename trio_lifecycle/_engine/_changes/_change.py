@@ -147,9 +147,9 @@ class _Caller:
     def _holds_up(self, target: Runner) -> bool:
         if any(_waits_for(target, mine) for mine in self._inside):
             return True
-        lived = target.lifecycle.listing.lived
+        read = target.lifecycle.listing.read_through_live
         return any(
-            each.waves and _waits_for(target, each) and self._is_using(each) for each in lived
+            each.waves and _waits_for(target, each) and self._is_using(each) for each in read
         )
 
     def _is_using(self, runner: Runner) -> bool:

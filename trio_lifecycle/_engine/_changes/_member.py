@@ -134,7 +134,7 @@ class Removal:
         member.is_removed = True
         self._runners = member.runners()
         for runner in self._runners:
-            if runner.is_showing:
+            if runner.stands_for_entry:
                 runner.account = self.account
         stop_for_good(self._runners, _REMOVED)
         # One that never got its entry was waiting for a namesake, which is what must be gone.

@@ -88,7 +88,7 @@ class Reload:
     def _add_candidates(self, lifecycle: Lifecycle) -> Steps[None]:
         swap = self._swap
         concerned = [
-            each for each in lifecycle.services if each.spec.reloadable or each.run.subtrees
+            each for each in lifecycle.entry_runners if each.spec.reloadable or each.run.subtrees
         ]
         concerned.sort(key=lambda runner: runner.node.depth)
         # Services at one depth of the order wait for none of each other, and so go side by side.
@@ -164,7 +164,7 @@ class Reload:
             while holder.waves:
                 yield holder
             is_due = holder.has_given_up or (holder.is_provided_for and not holder.is_ending)
-            if not is_due or not holder.is_showing or holder.is_leaving:
+            if not is_due or not holder.stands_for_entry or holder.is_leaving:
                 continue
             try:
                 error = yield from until_ready(holder.entry, "reload", recalled[holder])

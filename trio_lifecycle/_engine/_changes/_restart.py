@@ -141,7 +141,7 @@ def restart_apart(affected: Collection[Runner], cause: Shutdown) -> None:
     """Like `stop_for_now`, but they then wait only for each other, and for no unrelated restart."""
     gate: StartGate[Runner] = StartGate()
     for runner in affected:
-        if runner.is_showing and runner.run.started_at is not None:
+        if runner.stands_for_entry and runner.run.started_at is not None:
             runner.entry.gates += (gate,)
             if runner.spec.critical:
                 gate.close(runner.node)
@@ -157,7 +157,7 @@ def stop_for_good(
     """
     # A reload can outlast a subtree. A runner that has had its turn there will never take another.
     leaving = [runner for runner in leaving if runner.machine.last_turn is not LastTurn.OVER]
-    wave = Wave({*leaving, *first}, cause, for_good=True)
+    wave = Wave({*leaving, *first}, cause, is_last=True)
     wave.open()
     for runner in leaving:
         runner.machine.leave()

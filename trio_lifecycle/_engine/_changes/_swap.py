@@ -156,16 +156,15 @@ def _is_whole(runner: Runner) -> bool:
     """Tell whether it is up, and no subtree of its own is on its way down or lacks a service."""
     if runner.run.has_lost_subtree and runner.run.task is not None:
         return False
-    subtrees = [each for each in runner.run.subtrees if each.host and each.host.counts_for_health]
     return runner.is_up and all(
         subtree.state is State.RUNNING
         and not subtree.gate.closed
         and all(
             _is_whole(each)
-            for each in subtree.services
+            for each in subtree.entry_runners
             if each.is_critical and (each.run.subtrees or each.run.has_lost_subtree)
         )
-        for subtree in subtrees
+        for subtree in runner.run.counted_subtrees
     )
 
 
