@@ -1,30 +1,15 @@
 """Play many random cases, across cores: python -m tests.model --cases 1000000 --jobs 2."""
 
 import argparse
-import gc
 import sys
 import time
-import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from .play import FAST_PATH, GENERATORS, counting, play_seed, summary
+from .play import FAST_PATH, GENERATORS, play_batch, summary
 
 BATCH = 500
-
-
-def play_batch(kinds, seeds):
-    """Return how many were played, what they reached, and the failure that ended the batch."""
-    # Each case leaves cycles, and with the defaults the collector walks it again while it runs.
-    gc.set_threshold(50_000)
-    with counting() as reached:
-        for played, seed in enumerate(seeds, 1):
-            try:
-                play_seed(seed, kinds[seed % len(kinds)])
-            except Exception:
-                return played, reached, traceback.format_exc()
-    return len(seeds), reached, None
 
 
 def main():

@@ -1,5 +1,6 @@
 """Playing cases, judging them, and noting which parts of the core they reach."""
 
+import gc
 import logging
 import signal
 import traceback
@@ -123,3 +124,16 @@ def play_seed(seed, kind):
         error.add_note(f"replay: python -m tests.model --kind {kind} --seed {seed} --cases 1")
         error.add_note(f"the case: {case}\nshrunk: {small}")
         raise
+
+
+def play_batch(kinds, seeds):
+    """Return how many were played, what they reached, and the failure that ended the batch."""
+    # Each case leaves cycles, and with the defaults the collector walks it again while it runs.
+    gc.set_threshold(50_000)
+    with counting() as reached:
+        for played, seed in enumerate(seeds, 1):
+            try:
+                play_seed(seed, kinds[seed % len(kinds)])
+            except Exception:
+                return played, reached, traceback.format_exc()
+    return len(seeds), reached, None
