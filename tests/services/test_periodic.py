@@ -248,6 +248,24 @@ class TestThroughChanges:
         await run_for(1, tl.lifecycle(beat))
         assert calls == [0, 1, 10, 11, 12]
 
+    @explored(5)
+    async def test_namesakes_in_one_host_each_keep_their_beat_through_a_reload(self):
+        calls = Calls()
+        beat = tl.periodic(calls.tick, every=10)
+
+        async def host(task_status):
+            async with tl.lifecycle(beat):
+                await trio.sleep(1)
+                async with tl.lifecycle(beat):
+                    task_status.started()
+                    await trio.sleep_forever()
+
+        async with tl.lifecycle(tl.Service(host, reloadable=True)) as app:
+            await trio.sleep_until(4)
+            await app.reload()
+            await trio.sleep_until(12)
+        assert calls == [0, 1, 10, 11]
+
     def test_a_shutdown_at_any_step_is_clean(self):
         def make():
             beat = tl.periodic(lambda: trio.sleep(0.1), every=0.2, timeout=1, name="tick")

@@ -77,7 +77,7 @@ class ServiceContext:
         """Wait until :attr:`in_service`. That may never be, so use ``stop_token.scope()``."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while not self.in_service:
-            await self._lifecycle.root.service_changed.wait()
+            await self._lifecycle.root.in_service_changed.wait()
 
     @property
     def has_ended(self) -> bool:

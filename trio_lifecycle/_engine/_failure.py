@@ -1,4 +1,7 @@
-"""What a failure leads to: a restart, or giving up, for the service and for its holders."""
+"""What a failure leads to: a restart, or giving up, for the service and for its holders.
+
+A restart that somebody has asked for takes the holders down in the same way.
+"""
 
 from __future__ import annotations
 

@@ -95,7 +95,7 @@ class Lifecycle:
         self.may_hide_reloadable: WeakSet[Entry] = WeakSet()
         #: True while this process is a worker that must take no work from outside.
         self.is_out_of_service = False
-        self.service_changed = trio.Event()
+        self.in_service_changed = trio.Event()
 
         # Its services.
         self.entries: dict[str, Entry] = {}
@@ -152,9 +152,8 @@ class Lifecycle:
         self._state, self.since = state, self.now()
         self.record.tell(None, f"lifecycle_{state.value}", f"is {state.value}{detail}", state=state)
 
-    def note_service_changed(self) -> None:
-        """Wake those who wait to be in service."""
-        changed, self.root.service_changed = self.root.service_changed, trio.Event()
+    def wake_those_out_of_service(self) -> None:
+        changed, self.root.in_service_changed = self.root.in_service_changed, trio.Event()
         changed.set()
 
     # Starting

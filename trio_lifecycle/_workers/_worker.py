@@ -156,7 +156,7 @@ class Worker:
         """Wait until :attr:`may_accept`. That may never be, so use ``stop_token.scope()``."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while not self.may_accept:
-            await self._app._lifecycle.service_changed.wait()
+            await self._app._lifecycle.in_service_changed.wait()
 
     @property
     def is_last(self) -> bool:
@@ -253,7 +253,7 @@ class Worker:
     def _update_service(self) -> None:
         lifecycle = self._app._lifecycle
         lifecycle.is_out_of_service = self._is_replaced or not self._is_put_in_service
-        lifecycle.note_service_changed()
+        lifecycle.wake_those_out_of_service()
         self._publish()
 
     def _publish(self) -> None:

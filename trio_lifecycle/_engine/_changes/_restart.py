@@ -67,7 +67,7 @@ def _restart(
     runner.tell("restart_requested", "is to restart")
     runner.run.is_next_requested |= is_by_name
     old = None if runner.machine.phase is Phase.PENDING else runner.run
-    holders = _take_down(runner)
+    holders = _begin_restart(runner)
     if (failure := (yield from until_ready(entry, what, old))) is not None:
         raise failure
     for holder, run in holders.items():
@@ -84,8 +84,11 @@ def _restart(
         raise failure
 
 
-def _take_down(runner: Runner) -> dict[Runner, Run]:
-    """Return the holders that go down with it, in start order, with their old runs."""
+def _begin_restart(runner: Runner) -> dict[Runner, Run]:
+    """Cut its backoff short, revive what has given up, and take it down with its holders.
+
+    Return those holders, in start order, with their old runs.
+    """
     if (streak := runner.streak) is not None:
         streak.backoff = None
         if runner.has_given_up:
