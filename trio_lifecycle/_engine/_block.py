@@ -197,7 +197,10 @@ class Block:
                 await self._lifecycle.mains_are_done.wait()
         except trio.Cancelled:
             # Swallowed here, it still reaches the block, which raises it when we are done.
-            self._shutdown.trigger(_PARENT)
+            host = self._lifecycle.host
+            cause = None if host is None else host.cause
+            # A host that restarts before it is ready cancels its subtree, which must know why.
+            self._shutdown.trigger(cause if cause and cause.trigger is Trigger.RESTART else _PARENT)
         self._complete()
 
     @enable_ki_protection

@@ -169,14 +169,18 @@ def _count_for_certain(runner: Runner, why: str) -> None:
         note(runner.lifecycle.root, Loss(runner.path, why))
 
 
+def _owes_a_job(runner: Runner) -> bool:
+    return runner.spec.kind == "job" or runner.run.failed_job is not None
+
+
 def count_at_last_turn(runner: Runner) -> None:
     if runner.has_given_up or not runner.stands_for_entry:
         return
-    spec, is_job = runner.spec, runner.spec.kind == "job" or runner.run.has_failed_job
+    spec, is_job = runner.spec, _owes_a_job(runner)
     has_heir = runner.account is not None and runner.account.has_heir
     if runner.machine.is_restarting and (is_job or not has_heir):
         is_missed = spec.critical or runner.is_leaving or runner.wants_retries
-        is_missed |= is_job and (runner.run.ready_at is None or runner.run.has_failed_job)
+        is_missed |= is_job and (runner.run.ready_at is None or runner.run.failed_job is not None)
         # Empty channels say nothing of a job, nor of the batch in a host's subtree.
         has_work = is_job or (spec.main and not spec.endless) or not runner.has_no_work_left
         if _is_batch(runner) or (is_missed and has_work):
@@ -200,9 +204,8 @@ def count_at_failure(
                 host.runner.lifecycle.account.add_error(error)
     if not runner.stands_for_entry:
         return
-    is_job = runner.spec.kind == "job" or runner.run.has_failed_job
-    if is_job and runner.is_critical and runner.lifecycle.host is not None:
-        runner.lifecycle.host.run.has_failed_job = True
+    if _owes_a_job(runner) and runner.is_critical and runner.lifecycle.host is not None:
+        runner.lifecycle.host.run.failed_job = runner.name
     is_main = runner.spec.main and runner.entry.group is None and not runner.has_given_up
     if exit_request is None:
         if is_main and not runner.is_critical:
@@ -264,8 +267,11 @@ def on_host_back(host: Runner) -> None:
 def on_back_in_subtree(runner: Runner) -> None:
     """Let a service that is up again answer for itself, though its hosts are still starting."""
     for host in (each for each in runner.lineage() if each is not runner):
+        name = runner.path.removeprefix(f"{host.path}/")
+        if host.run.failed_job == name:
+            host.run.failed_job = None
         if host.entry.unfinished and not host.was_never_current:
-            host.entry.unfinished.pop(runner.path.removeprefix(f"{host.path}/"), None)
+            host.entry.unfinished.pop(name, None)
 
 
 def on_no_further_run(runner: Runner) -> None:
@@ -307,8 +313,13 @@ def _held_by(run: Run) -> list[Run]:
 
 
 def _interrupt(run: Run, loss: Loss) -> None:
-    if run.held or run.runner.providers:
-        pass_down(_held_by(run), interruption(loss, run.runner.lifecycle.now()))
+    lifecycle = run.runner.lifecycle
+    if held := _held_by(run):
+        pass_down(held, interruption(loss, lifecycle.now()))
+        is_on_trial = any(each.was_never_current for each in run.runner.lineage())
+        # A candidate's losses are dropped with it, but the items that it has taken stay gone.
+        if is_on_trial and any(each.backlogs for each in held):
+            note(lifecycle.root, loss._replace(name=lifecycle.record.prefix + loss.name))
 
 
 def pass_down(runs: Iterable[Run], error: BaseException) -> None:

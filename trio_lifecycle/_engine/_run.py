@@ -39,7 +39,7 @@ class Run:
     """
 
     __slots__ = (
-        "_may_leave", "backlogs", "drains", "error", "half_done", "has_failed_job",
+        "_may_leave", "backlogs", "drains", "error", "failed_job", "half_done",
         "has_lost_subtree", "held", "holders_error", "is_cut_short", "is_failing",
         "is_next_requested", "is_read_by_body", "is_subtree", "ready_at", "result", "runner",
         "scope", "start_timeout", "started_at", "stopped_at", "stopping_at", "subtrees", "task",
@@ -79,8 +79,8 @@ class Run:
         self.is_subtree = False
         #: Its own subtree has gone down, though its function may have yet to raise or return.
         self.has_lost_subtree = False
-        #: A job inside it has failed, and only a further run of this host can do that work.
-        self.has_failed_job = False
+        #: The name of a job inside it that has failed, until a further run has done that work.
+        self.failed_job: str | None = None
         #: The channels that its holders drain, which closing its value may empty.
         self.backlogs: WeakSet[Backlog] | None = None
         #: What a resource is left with, since one of its holders failed or was cut short.
@@ -146,7 +146,7 @@ class Run:
             lifecycle.alarms.set(self._time_out, self.started_at + self.start_timeout)
 
     def note_ready(self) -> None:
-        self.ready_at = self.runner.lifecycle.now()
+        self.ready_at, self.failed_job = self.runner.lifecycle.now(), None
         self.stop_start_timeout()
         if (streak := self.runner.entry.streak) is not None and streak.first_start is None:
             streak.first_start = self.ready_at - (self.started_at or 0)

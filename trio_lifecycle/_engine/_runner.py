@@ -267,7 +267,7 @@ class Runner:
     def _begin_run(self) -> None:
         if self.machine.phase is Phase.DOWN:
             last, self.run = self.run, Run(self)
-            self.run.was_requested = last.is_next_requested
+            self.run.was_requested, self.run.failed_job = last.is_next_requested, last.failed_job
             self.entry.restarts += self.stands_for_entry
             self.lifecycle.alarms.clear(self.advance)
             if (streak := self.streak) is not None and streak.backoff is not None:

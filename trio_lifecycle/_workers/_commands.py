@@ -1,8 +1,8 @@
 """The commands that a running program takes, and what they do to a lifecycle in this process."""
 
 import os
-from collections.abc import Awaitable, Iterator
-from typing import NamedTuple, TypedDict
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any, NamedTuple, TypedDict
 
 import trio
 
@@ -60,7 +60,7 @@ class CommandResult(TypedDict, total=False):
     #: The outcome in words. A ``status`` that could be taken has none.
     text: str
     #: What ``trio-lifecycle status --json`` prints.
-    status: Status
+    status: Mapping[str, Any]
 
 
 class Commands:

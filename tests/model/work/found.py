@@ -105,4 +105,19 @@ FOUND = {
         (subtree("h", CRASHES_ONCE, Part("p", "job", item_time=4, graceful=False)),),
         (Call("restart", "h", 1), Call("stop", time=1.5)),
     ),
+    "a subtree whose host restarts while it is still starting": Program(
+        (subtree("h", T, Part("p", target="t", main=True), Part("q", "job", item_time=1)),),
+        (Call("restart", "h/p", 0.5), Call("restart", "h", 0.5)),
+    ),
+    "a candidate that has taken an item into its transaction, and is dropped": Program(
+        (subtree("i", Part("h", "subtree", reloadable=True, inner=(
+            T, Part("w", target="t"), Part("p", "job", target="a", item_time=0.5),
+            Part("q", "plain", target="t", item_time=0.5, main=True)))),),
+        (Call("reload", time=1),),
+    ),
+    "an optional subtree that is stopped just as it retries its job": Program(
+        (subtree("i", Part("h", "subtree", critical=False, restarts=True, inner=(
+            Part("p", "job", count=2, item_time=0.5, fault="timer"),))),),
+        (Call("cancel", time=2, pause=3),),
+    ),
 }  # fmt: skip

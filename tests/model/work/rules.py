@@ -75,22 +75,24 @@ class Facts:
         return any(is_within(path, f"{GROUP}/{call.target}") for call in calls)
 
     def removal_began(self, path):
-        """Return the time of the first call that takes out the member that this is part of."""
-        member = path.split("/")[1] if path.startswith(f"{GROUP}/") else None
-        return min(
-            (
-                each.began
-                for each in self.stage.attempts
-                if member and each.call.verb in ("sync", "remove")
-                if (member in each.call.target) == (each.call.verb == "remove")
-            ),
-            default=inf,
-        )
+        """Return when a call first takes out, or replaces, the member that this is part of."""
+        if not path.startswith(f"{GROUP}/"):
+            return inf
+        member, versions = path.split("/")[1], set()
+        for each in self.stage.attempts:
+            call, is_named = each.call, member in each.call.target
+            if is_named and call.verb in ("add", "sync"):
+                versions.add(call.version if call.verb == "sync" else None)
+            if call.verb == "remove" and is_named:
+                return each.began
+            if call.verb == "sync" and (not is_named or len(versions) > 1):
+                return each.began
+        return inf
 
     def is_in_a_failed_add(self, run):
-        """Tell whether it was part of a member's start, and `add` raised that member's error."""
+        """Tell whether it was part of a member's start, and the caller got that member's error."""
         member = "/".join(run.path.split("/")[:2])
-        failed = [each.error for each in self.stage.attempts if each.call.verb == "add"]
+        failed = [each.error for each in self.stage.attempts if each.call.verb in ("add", "sync")]
         hosts = self.stage.runs[member] if run.path.startswith(f"{GROUP}/") else ()
         errors = leaves(*(host.error for host in hosts if host.began <= run.began <= host.ended))
         return any(error in list(leaves(*failed)) for error in errors)
@@ -344,8 +346,11 @@ def last_progress(facts):
                 shortest = length
                 times.append(time)
     since = facts.triggered
+    # An exit from within a service is a request to stop, too.
+    exits = (run.ended for run in facts.runs if not isinstance(run.error, Exception | None))
+    asked_at = min([facts.stage.asked_at, *exits])
     for time in sorted(times):
-        if time < min(since + UNHURRIED * BUDGET - ROUNDING, facts.stage.asked_at):
+        if time < min(since + UNHURRIED * BUDGET - ROUNDING, asked_at):
             since = time
     return since
 
