@@ -227,6 +227,8 @@ MUTANTS = [
            "model/test_model optional"),
     Mutant("a job that is owed outlasts its host's run", "_engine/_runner",
            "last.failed_job", "None", "model/test_model retries"),
+    Mutant("a batch that is restarted at its end is waited for", "_engine/_lifecycle",
+           "if self.mains_are_done.is_set():", "if False:", "model/test_model batch"),
     Mutant("what a dropped candidate had taken is lost", "_engine/_losses",
            "if is_on_trial and", "if False and", "model/test_model dropped"),
     Mutant("ends that close at once in an abort", "_engine/_backlog",

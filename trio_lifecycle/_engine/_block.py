@@ -195,6 +195,8 @@ class Block:
             await _wait_aloud(self._lifecycle.start_is_over, self._log_progress)
             with self._shutdown.token.scope():
                 await self._lifecycle.mains_are_done.wait()
+                while not self._lifecycle.mains_are_done.is_set():  # one has just been restarted
+                    await self._lifecycle.mains_are_done.wait()
         except trio.Cancelled:
             # Swallowed here, it still reaches the block, which raises it when we are done.
             host = self._lifecycle.host

@@ -231,6 +231,8 @@ class Lifecycle:
     def count_in(self, entry: Entry) -> None:
         if entry.group is None:
             self._mains.add(entry)
+            if self.mains_are_done.is_set():  # but nothing has acted on that yet
+                self.mains_are_done = trio.Event()
 
     def count_out(self, entry: Entry) -> None:
         if entry in self._mains:

@@ -120,4 +120,9 @@ FOUND = {
             Part("p", "job", count=2, item_time=0.5, fault="timer"),))),),
         (Call("cancel", time=2, pause=3),),
     ),
+    "a batch that is restarted just as it has finished": Program(
+        (subtree("i", subtree("h", Part("w"), Part(
+            "p", "graceful", target="b", item_time=0.5, main=True))),),
+        (Call("restart", "i/h/p", 0.5, pause=2),),
+    ),
 }  # fmt: skip
