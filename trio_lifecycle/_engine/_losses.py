@@ -17,6 +17,7 @@ from .._data._report import Interrupted
 from .._data._states import State, Trigger
 from .._observe._account import Account, interruption
 from .._observe._record import NOT_LOGGED
+from .._rules._machine import Role
 from .._rules._order import reachable
 from ._backlog import items
 from ._entry import Cleanup
@@ -95,6 +96,8 @@ def count_at_end_of_run(runner: Runner, *, has_raised: bool) -> None:
             how = "raised. To keep an item, catch its error inside the loop and try it again"
             how = how if has_raised else "was cancelled"
             _count_for_certain(runner, f"{items(in_hand)} in its hands when it {how}")
+    if run.was_cancelled and runner.machine.role is Role.RETIRING and _is_batch(runner):
+        _undo_half(runner)
     if has_raised or not runner.stands_for_entry or runner.has_given_up:
         return
     is_for_good = runner.is_leaving or runner.lifecycle.shutdown.cause is not None
@@ -135,7 +138,7 @@ def _undo_half(runner: Runner) -> None:
         run.holders_error = error if run.holders_error is None else run.holders_error
     # After a reload's switch, the holders are tied to the new runner.
     holders = (h for run in undone for h in (*run.runner.holders, *run.runner.entry.runner.holders))
-    is_shared = any(each is not runner and not _is_plain_resource(each) for each in holders)
+    is_shared = any(h.entry is not runner.entry and not _is_plain_resource(h) for h in holders)
     if is_shared or any(runner.entry.backlogs or run.is_read_by_body for run in undone):
         _count_for_certain(runner, why)
 
@@ -148,7 +151,7 @@ def undo_halves_in(resource: Run) -> None:
 
 
 def _is_latest(run: Run) -> bool:
-    return run is run.runner.run
+    return run is run.runner.entry.runner.run
 
 
 def _is_plain_resource(runner: Runner) -> bool:
@@ -169,6 +172,10 @@ def _count_for_certain(runner: Runner, why: str) -> None:
         note(runner.lifecycle.root, Loss(runner.path, why))
 
 
+def _has_heir(runner: Runner) -> bool:
+    return runner.machine.role is Role.RETIRING or bool(runner.account and runner.account.has_heir)
+
+
 def _owes_a_job(runner: Runner) -> bool:
     return runner.spec.kind == "job" or runner.run.failed_job is not None
 
@@ -177,9 +184,11 @@ def count_at_last_turn(runner: Runner) -> None:
     if runner.has_given_up or not runner.stands_for_entry:
         return
     spec, is_job = runner.spec, _owes_a_job(runner)
-    has_heir = runner.account is not None and runner.account.has_heir
+    has_heir = any(map(_has_heir, runner.lineage()))
     if runner.machine.is_restarting and (is_job or not has_heir):
-        is_missed = spec.critical or runner.is_leaving or runner.wants_retries
+        # What it leaves in a channel is counted at the end, if nobody else has taken it by then.
+        is_missed = spec.critical or runner.is_leaving
+        is_missed |= bool(spec.restart and spec.restart.during_shutdown)
         is_missed |= is_job and (runner.run.ready_at is None or runner.run.failed_job is not None)
         # Empty channels say nothing of a job, nor of the batch in a host's subtree.
         has_work = is_job or (spec.main and not spec.endless) or not runner.has_no_work_left

@@ -125,4 +125,25 @@ FOUND = {
             "p", "graceful", target="b", item_time=0.5, main=True))),),
         (Call("restart", "i/h/p", 0.5, pause=2),),
     ),
+    "a member whose start is ended by an exit": Program(
+        (Part("g", "group", inner=(subtree(
+            "h", Part("w", fault="timer", error="exit"),
+            Part("p", "job", count=4, item_time=0.5, graceful=False)),)),),
+        (Call("sync", "h", 0.25),),
+    ),
+    "a replacement that fails, and whose heir has the old settings": Program(
+        (T, Part("g", "group", inner=(
+            Part("w", target="t", restarts=True, fault="start", fault_at=(1,)),)),
+         Part("p", "job", target="a")),
+        (Call("sync", "w", 0.25), Call("sync", "w", 0.5, version=1)),
+    ),
+    "a service that is down when its host gets an heir": Program(
+        (Part("g", "group", inner=(subtree("h", T),)),),
+        (Call("sync", "h", 0.25), Call("restart", "g/h/t", 0.5), Call("sync", "h", 0.5, version=1)),
+    ),
+    "a batch that a reload cancels midway": Program(
+        (Part("t", "transaction", reloadable=True),
+         Part("p", "plain", target="t", start_time=0.5, main=True, reloadable=True)),
+        (Call("reload", pause=9),),
+    ),
 }  # fmt: skip

@@ -50,6 +50,8 @@ class Facts:
         self.budget = stage.case.timeout or BUDGET
         self.triggered = stage.ended - self.report.duration
         reported = [error for each in (self.report, *self.removals) for error in each.errors]
+        #: An exit from within a service is a request to stop, too.
+        self.exits = [run.ended for run in self.runs if not isinstance(run.error, Exception | None)]
         #: The errors that the program was told of as final.
         self.final = list(leaves(stage.raised, *reported))
         self.told = [*self.final, *leaves(*(each.error for each in stage.attempts))]
@@ -149,6 +151,9 @@ class Facts:
                 return True
             if (part.main or part.kind == "job") and (run.outcome != "returned" or run.cause):
                 return True
+        hosts = (run for host in self.hosts_of(path) for run in self.stage.runs[host][1:])
+        if part.main and any(host.began >= run.ended for host in hosts for run in runs[-1:]):
+            return True  # its host has begun again, and has not got as far as this batch
         is_missed = part.critical or part.is_main or part.kind == "job" or path.startswith(GROUP)
         return (
             self.is_unfinished(path)
@@ -222,7 +227,7 @@ def is_rollback_told(facts, transaction):
     hosts = [each for path in facts.hosts_of(run.path) for each in stage.runs[path]]
     retried = leaves(*(each.error for each in hosts if each.part.restarts))
     return facts.met_a_lost_lock(run.path, *holders) or any(
-        error is transaction.left_with for error in retried
+        error in leaves(transaction.left_with) for error in retried
     )
 
 
@@ -345,10 +350,7 @@ def last_progress(facts):
             if length < shortest:
                 shortest = length
                 times.append(time)
-    since = facts.triggered
-    # An exit from within a service is a request to stop, too.
-    exits = (run.ended for run in facts.runs if not isinstance(run.error, Exception | None))
-    asked_at = min([facts.stage.asked_at, *exits])
+    since, asked_at = facts.triggered, min([facts.stage.asked_at, *facts.exits])
     for time in sorted(times):
         if time < min(since + UNHURRIED * BUDGET - ROUNDING, asked_at):
             since = time
@@ -360,7 +362,7 @@ def the_shutdown_is_bounded(facts):
     if facts.is_patient:
         taken = [time for channel in facts.stage.channels for time, _ in channel.lengths]
         asked = facts.stage.asked_at
-        since = max(since, asked) if asked < facts.stage.ended else max([since, *taken])
+        since = max([since, *([asked] if asked < facts.stage.ended else taken + facts.exits)])
     assert facts.stage.ended <= since + facts.budget + ROUNDING
 
 

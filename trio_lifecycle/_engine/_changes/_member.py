@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..._base._errors import first_exit
 from ..._base._settings import Settings
 from ..._data._loss import Kind, Loss
 from ..._data._report import Report
@@ -82,7 +83,8 @@ class Member:
                 yield from first_step_of(runner)
                 error = runner.run.error
             if error is not None and (runner.has_given_up or self.fallback is not None):
-                is_refused = True
+                # An exit ends the whole lifecycle, whose report must then tell all.
+                is_refused, account.has_heir = first_exit(error) is None, self.fallback is not None
                 raise error
             self.fallback = None
         finally:
