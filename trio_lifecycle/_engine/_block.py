@@ -199,11 +199,13 @@ class Block:
                     await self._lifecycle.mains_are_done.wait()
         except trio.Cancelled:
             # Swallowed here, it still reaches the block, which raises it when we are done.
-            host = self._lifecycle.host
-            cause = None if host is None else host.cause
-            # A host that restarts before it is ready cancels its subtree, which must know why.
-            self._shutdown.trigger(cause if cause and cause.trigger is Trigger.RESTART else _PARENT)
+            self._trigger_by_cancellation()
         self._complete()
+
+    def _trigger_by_cancellation(self) -> None:
+        # A host that restarts before it is ready cancels its subtree, which must know why.
+        cause = self._lifecycle.host and self._lifecycle.host.cause
+        self._shutdown.trigger(cause if cause and cause.trigger is Trigger.RESTART else _PARENT)
 
     @enable_ki_protection
     async def _heed_cancellation(self) -> None:
@@ -216,7 +218,7 @@ class Block:
         """Record completion, unless anything else has triggered the shutdown or could."""
         # A cancellation can be visible before any task has been woken by it.
         if trio.current_effective_deadline() <= self._lifecycle.now():
-            self._shutdown.trigger(_PARENT)
+            self._trigger_by_cancellation()
         if (host := self._lifecycle.host) is not None and host.cause is not None:
             self._shutdown.trigger(host.cause)  # a subtree stops for its host's reason
         self._shutdown.trigger(Shutdown(Trigger.COMPLETED))

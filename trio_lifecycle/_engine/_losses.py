@@ -144,7 +144,7 @@ def _undo_half(runner: Runner) -> None:
 
 
 def undo_halves_in(resource: Run) -> None:
-    """Do that for the jobs that were cancelled before this resource came to be restarted."""
+    """Do that for the jobs that were cancelled before this resource came to its turn."""
     jobs, resource.half_done = resource.half_done, ()
     for run in filter(_is_latest, jobs):
         _undo_half(run.runner)

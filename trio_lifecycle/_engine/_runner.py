@@ -405,7 +405,7 @@ class Runner:
             # A run that is back for a backlog may go on starting, and is called back when ready.
             awaits_start = self.machine.is_retrying and run.task is not None
         calls_back = self.machine.owes_callback(is_last=wave.is_last) and not awaits_start
-        if run.half_done and not wave.is_last:
+        if run.half_done:
             _losses.undo_halves_in(run)
         run.turn = Turn(run, wave.cause, awaits_start)
         self.show()

@@ -146,4 +146,9 @@ FOUND = {
          Part("p", "plain", target="t", start_time=0.5, main=True, reloadable=True)),
         (Call("reload", pause=9),),
     ),
+    "half a batch whose restart a shutdown overtakes": Program(
+        (T, Part("s", "session", target="t"), Part("w", target="s"),
+         Part("q", "job", target="s", item_time=1, main=True)),
+        (Call("restart", "s", 0.5, pause=4), Call("cancel", time=0.5, pause=9)),
+    ),
 }  # fmt: skip

@@ -205,11 +205,13 @@ def a_clean_report_means_that_all_was_saved(facts):
 
 
 def is_done_again(facts, item):
-    """Tell whether it is part of a job that did not finish, and then ran again from its start."""
+    """Tell whether it is part of a job that did not finish, and that another run does whole."""
     run = item.maker
     is_one_piece = run.part.kind == "job" or run.part.main
     is_its_own = item.place.holders.get(run.path) is not None
-    return is_one_piece and is_its_own and run is not facts.stage.runs[run.path][-1]
+    runs = facts.stage.runs[run.path]
+    is_spare = facts.is_on_trial(run) and any(each.outcome == "returned" for each in runs)
+    return is_one_piece and is_its_own and (run is not runs[-1] or is_spare)
 
 
 def is_rollback_told(facts, transaction):
@@ -256,7 +258,8 @@ def an_unclean_report_names_a_real_loss(facts):
     for report in facts.report, *facts.removals:
         for name in names_in(report):
             is_left = any(message.path == name for message in facts.stage.messages)
-            if report is facts.report or not is_left:
+            # What a member leaves in its channel is lost at its removal, whoever takes it later.
+            if not is_left or (report is facts.report and facts.removal_began(name) == inf):
                 assert facts.has_lost(name), f"{name} has lost nothing:\n{report}"
     if facts.report.ending is tl.Ending.FAILED:
         failed = [run for run in facts.runs if run.error is not None and run.part.critical]
