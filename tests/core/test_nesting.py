@@ -97,6 +97,16 @@ async def test_a_service_that_opens_a_subtree_recovers_as_a_resource_does():
 
 
 @explored()
+async def test_a_host_that_comes_back_without_a_service_owes_nothing_for_it():
+    contents = iter([[crashes_once("worker", 1, restart=steady(20))], []])
+    host = tl.resource(lambda: tl.lifecycle(tl.group(), *next(contents)), name="host")
+    async with tl.lifecycle(host) as app:
+        await trio.sleep(2)
+        await app.restart(host)
+    assert app.report.clean
+
+
+@explored()
 async def test_a_host_that_never_comes_back_names_the_worker():
     report = await run_for(10, host_recalled_during_a_backoff(20, 1))
     assert "host/worker" in report.cut_short

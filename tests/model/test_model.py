@@ -38,7 +38,7 @@ def test_what_once_broke_a_rule_keeps_them_all(name):
     play(FOUND[name])
 
 
-@pytest.mark.parametrize("name", FOUND_IN_WORK)
+@pytest.mark.parametrize("name", FOUND_IN_WORK, ids=lambda name: name.replace(" ", "_"))
 def test_what_once_lost_or_miscounted_work_no_longer_does(name):
     play(FOUND_IN_WORK[name])
 

@@ -11,7 +11,7 @@ MUTANTS = [
            "in ():\n                        pass", "adapters/test_asgi stops_reading"),
     Mutant("descriptors kept for probes", "adapters/_listen/_server",
            "if self._crowded and is_crowded", "if False and is_crowded",
-           "adapters/servers/test_crowds api-POST"),
+           "adapters/servers/test_crowds wait"),
     Mutant("the linger", "adapters/_listen/_server", "min(_LINGER, left / 4)", "0",
            "adapters/servers/test_draining may_still_send"),
     Mutant("a WebSocket handler catches up", "adapters/_asgi/_websocket",

@@ -18,6 +18,9 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # These are services like any other, so where they wait is worth showing.
 _SERVICES = tuple(_PACKAGE + name + os.sep for name in ("adapters", "testing"))
 
+# From Python 3.15 the first stack needs an import, and by then there may be no descriptor left.
+traceback.format_list([("file", 1, "function", "line")])
+
 
 def family(roots: Iterable[Task], skip: Container[Task] = ()) -> Iterator[tuple[Task, int]]:
     """Yield these tasks and their descendants, depth first, each with its depth."""

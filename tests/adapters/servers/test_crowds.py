@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack
+from itertools import product
 
 import pytest
 
@@ -15,6 +16,8 @@ PROGRAM = """
     async def reads(scope, receive, send):
         while scope["type"] == "http" and (await receive()).get("more_body"):
             pass
+        if scope.get("path") == "/wait":
+            await tl.current_controller().token.wait()
 
     async def announce(probes, api):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -26,10 +29,12 @@ PROGRAM = """
     tl.run(probes, api, tl.job(announce, needs={"probes": probes, "api": api}))
 """
 SLOW_UPLOAD = b"POST / HTTP/1.1\r\nhost: t\r\ncontent-length: 9\r\n\r\nx"
+# These are neither idle nor stalled, so none of them can be sent away.
+LONG_POLL = b"GET /wait HTTP/1.1\r\nhost: t\r\n\r\n"
+CROWDS = [*product(["probes", "api"], [b"", b"GET /li", SLOW_UPLOAD]), ("api", LONG_POLL)]
 
 
-@pytest.mark.parametrize("opening", [b"", b"GET /li", SLOW_UPLOAD])
-@pytest.mark.parametrize("crowded", ["probes", "api"])
+@pytest.mark.parametrize(("crowded", "opening"), CROWDS)
 def test_a_crowd_cannot_keep_a_probe_from_being_answered(crowded, opening):
     with child(PROGRAM) as process:
         ports = dict(zip(["probes", "api"], process.stdout.readline().split(), strict=True))
