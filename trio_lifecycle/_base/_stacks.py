@@ -92,9 +92,11 @@ def _is_installed(frame: traceback.FrameSummary) -> bool:
 
 def _own_frames(task: Task) -> list[traceback.FrameSummary]:
     """Return a task's frames without those of the machinery around it."""
+    # A task that is running awaits nothing, and to ask what it awaits can crash Python 3.12.
+    frames = islice(task.iter_await_frames(), 1 if getattr(task.coro, "cr_running", 0) else None)
     return [
         frame
-        for frame in traceback.StackSummary.extract(task.iter_await_frames(), lookup_lines=False)
+        for frame in traceback.StackSummary.extract(frames, lookup_lines=False)
         if not frame.filename.startswith(_LIBRARIES)
         and frame.filename != contextlib.__file__
         and (frame.filename.startswith(_SERVICES) or not frame.filename.startswith(_PACKAGE))
