@@ -248,7 +248,8 @@ def _leave_unfinished(runner: Runner, why: str) -> None:
     if runner.is_leaving:
         cut_short(runner, why, kind=kind)
     elif not runner.run.is_cut_short:
-        runner.run.is_cut_short = True
+        # A loss that may yet be made good must not hide a further one of this run.
+        runner.run.is_cut_short = not _may_run_again(runner.lifecycle)
         _lose_unless_host_returns(runner, Loss(runner.name, why, kind, _is_batch(runner)))
 
 

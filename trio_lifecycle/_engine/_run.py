@@ -104,7 +104,9 @@ class Run:
         """Whether a `use()` block has its value, and that is still good."""
         if self.users is None or not self.users.open or self.stopping_at is not None:
             return False
-        return self.task is not None or self.runner.spec.kind == "job"
+        spec = self.runner.spec
+        is_closed_by_callback = spec.main and spec.stop is not None and self.error is None
+        return self.task is not None or spec.kind == "job" or is_closed_by_callback
 
     @property
     def counted_subtrees(self) -> list[Lifecycle]:

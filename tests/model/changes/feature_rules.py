@@ -133,7 +133,11 @@ def check_probe(stage, probe):
         assert paths.intersection(stage.top.app.report.abandoned), "a probe that lasts is named"
     for other in stage.probes:
         if other.run.unit is run.unit and other.began < probe.began < other.ended:
-            assert other.run is not run and run.unit.part.reloadable, "one probe at a time"
+            # A member that is removed and comes again is another service.
+            between = [each for each in stage.log if other.began < each.moment < probe.began]
+            is_new = any(e.event == "removed" and e.path == run.unit.path for e in between)
+            is_beside = run.unit.part.reloadable or is_new
+            assert other.run is not run and is_beside, "one probe at a time"
     if stage.rest and run.sick.time + PROBE_TIMEOUT < stage.rest.time and not run.unit.part.main:
         assert stage.values_at_rest.get(run.unit) is not run, "bad health restarts it"
 

@@ -164,4 +164,12 @@ FOUND = {
             Call("reload", time=1, timeout=1),
         ),
     ),
+    "a batch whose callback is cut short while its host restarts": Program(
+        (Part("s0", "leader", losses=(1,), inner=(Part("x", callback="slow", main=True),)),),
+        calls=(Call("restart", "s0", time=0.5),),
+    ),
+    "a finished main service whose value is in use at its restart": Program(
+        (Part("s0", callback="quick", main=True), Part("s1", lives=("s0",), main=True)),
+        calls=(Call("restart", "s0", time=2),),
+    ),
 }

@@ -89,6 +89,10 @@ class Judge:
             yield run.stopping.time, run.closed.time
             for use in run.uses:
                 yield use.began.time, use.ended.time
+            if run.unit.part.during_shutdown and run.stopping < run.failed < NEVER:
+                # A retry in its last turn is part of that turn, and so is the backoff before it.
+                later = [each.began for each in run.unit.runs if each.began > run.began]
+                yield run.closed.time, min(later, default=run.closed).time
 
     def is_out_of_time(self, run, moment):
         """Whether a budget that covers this run can have reached its reserve."""
@@ -291,7 +295,9 @@ class Judge:
         since = [run for run in stage.runs if run.began >= attempt.began]
         if call.verb == "restart" and call.target.split("/")[-1] != GROUP:
             runs = [run for run in stage.runs if run.unit.path == world.path_of(call.target)]
-            assert any(attempt.began <= r.ready <= attempt.ended for r in runs), "it is ready again"
+            # A main service that returns before its turn has done its work, and does not run again.
+            moments = [moment for run in runs for moment in (run.ready, run.finished)]
+            assert any(attempt.began <= m <= attempt.ended for m in moments), "it is ready again"
         if call.verb == "add":
             runs = [run for run in since if run.unit.part is call.members[0]]
             assert any(min(run.ready, run.failed) <= attempt.ended for run in runs), "it was tried"
@@ -312,7 +318,9 @@ class Judge:
             spans += [(span.began, span.ended) for span in run.callbacks]
             if run not in ours:
                 spans += [(run.began, min(run.ready, run.ended)), (run.stopping, run.closed)]
-                spans += [(use.began, use.ended) for use in run.uses if use.began > attempt.began]
+                is_apart = run.unit.world is not attempt.caller.unit.world
+                uses = (use for use in run.uses if is_apart or use.began > attempt.began)
+                spans += [(use.began, use.ended) for use in uses]
         busy = any(began.time < end.time and end.time - 1 <= ended.time for began, ended in spans)
         assert busy, "a call waited for its own caller"
 
@@ -352,5 +360,5 @@ class Judge:
                 for held in run.holds:
                     current = stage.values_at_rest[held.unit]
                     is_equal = current and held.unit.part.kind == "constant"
-                    is_done = (unit.part.is_job and not current) or run.finished < NEVER
+                    is_done = (unit.part.is_job and not current) or feature_rules.has_returned(run)
                     assert current is held or is_equal or is_done, "it holds the current value"
