@@ -45,10 +45,10 @@ class Prober:
         self._latest: tuple[CheckResult, float] | None = None
         self._began_at = self._due_at = 0.0
 
-    @property
-    def is_passing(self) -> bool:
-        """Whether it lets its service count as healthy. Only an interval check has a say."""
-        return self.check.interval is None or (self._latest is not None and not self._bad_in_a_row)
+    def _doubt(self, has_doubts: bool) -> None:
+        """Say whether its service may count as healthy. Only an interval check has a say."""
+        if self.runner is not None and self.runner.doubting is not None and self.check.interval:
+            (self.runner.doubting.add if has_doubts else self.runner.doubting.discard)(self)
 
     def result(self) -> CheckResult | None:
         if (latest := self._latest) is None:
@@ -75,6 +75,7 @@ class Prober:
     def suspend(self) -> None:
         self.is_active = False
         self._latest, self._bad_in_a_row = None, 0
+        self._doubt(True)
         self.lifecycle.alarms.clear(self._on_alarm)
         if self._scope is not None:
             self._scope.cancel("the check is no longer wanted")
@@ -170,6 +171,7 @@ class Prober:
 
     def _apply_policy(self, runner: Runner, result: CheckResult) -> None:
         self._bad_in_a_row = self._bad_in_a_row + 1 if result.status is CheckStatus.ERROR else 0
+        self._doubt(self._bad_in_a_row > 0)
         if not self._bad_in_a_row:
             runner.judge_health()
         elif (streak := runner.streak) is not None:

@@ -57,9 +57,9 @@ class Runner:
     """Gives the state machine its cues, and carries out its actions."""
 
     __slots__ = (
-        "_limits", "_shown", "account", "cleanups", "constants", "context", "entry", "holders",
-        "is_spawned", "lifecycle", "machine", "node", "probers", "providers", "run", "spec", "swap",
-        "value", "waves",
+        "_limits", "_shown", "account", "cleanups", "constants", "context", "doubting", "entry",
+        "holders", "is_spawned", "lifecycle", "machine", "node", "probers", "providers", "run",
+        "spec", "swap", "value", "waves",
     )  # fmt: skip
 
     def __init__(self, lifecycle: Lifecycle, spec: Spec, node: Node, beside: Entry | None = None):
@@ -83,6 +83,8 @@ class Runner:
         #: If set, its errors and losses are a change's business, and go here and not in the report.
         self.account: Account | None = None
         self.probers = tuple(Prober(lifecycle, c, self) for c in spec.checks) if spec.checks else ()
+        #: The interval checks whose latest result, if they have one, is an error.
+        self.doubting = {p for p in self.probers if p.check.interval} if spec.checks else None
         self.context: ServiceContext | None = None
         self.cleanups: tuple[Cleanup, ...] = ()
         #: A task has been spawned for it, and has yet to take a step.
@@ -477,7 +479,7 @@ class Runner:
 
     def judge_health(self) -> None:
         """Start the time that counts towards `reset_after`, if nothing is known to be amiss."""
-        is_well = all(each.is_passing for each in self.probers) and not self.run.is_failing
+        is_well = not (self.doubting or self.run.is_failing)
         if is_well and (streak := self.streak) is not None:
             streak.healthy(self.lifecycle.now())
 
