@@ -104,6 +104,8 @@ async def test_a_program_with_no_master_has_no_worker():
         (["restart", "answer"], True, "'answer' has restarted"),
         (["restart", "nobody"], False, "nobody"),
         (["restart"], False, "restart needs the name of a service"),
+        (["scale", None, 2], False, "run the program with trio-lifecycle serve"),
+        (["scale", None, True], False, "scale needs a number of workers"),
         (["progress"], False, "there are status, restart, reload, stop"),
         ([["stop"]], False, "there is no command ['stop']"),
         (["stop"], True, "the stop command"),

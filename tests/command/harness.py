@@ -65,17 +65,19 @@ class Site:
     def launch(self, *options, workers=2, program=("current/program.py",), before="", **popen):
         """Start a master. `before` is code for its process to run first, as a launcher would."""
         command = [sys.executable, "-m", "trio_lifecycle", "serve", "--workers", str(workers)]
-        command += [*options, *program]
+        # Most tests are about something else, and need not sit out a probation.
+        command += ["--probation", "0", *options, *program]
         if before:
             code = f"import os, sys\n{before}\nos.execv(sys.executable, sys.argv[1:])"
             command = [sys.executable, "-c", code, *command]
         env = {k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"}
-        env |= {"TMPDIR": str(self.folder / "tmp"), **popen.pop("env", {})}
+        env |= {"TMPDIR": str(self.folder / "tmp"), "SITE": str(self.folder)}
+        env |= popen.pop("env", {})
         self.workers = workers
         with (self.folder / "stdout").open("a") as out, (self.folder / "stderr").open("a") as err:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **popen}
+            usual = {"cwd": self.folder, "stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
             self.master = subprocess.Popen(
-                command, cwd=self.folder, env=env, start_new_session=True, **streams
+                command, env=env, start_new_session=True, **(usual | popen)
             )
 
     def start(self, *options, **keywords):
@@ -142,7 +144,7 @@ class Site:
                 if stat[0] not in "ZX":
                     # With its start time, a PID cannot be taken for a later process.
                     parents[pid, stat[19]] = int(stat[1])
-                    if os.readlink(f"/proc/{pid}/cwd") == str(self.folder):
+                    if Path(os.readlink(f"/proc/{pid}/cwd")).is_relative_to(self.folder):
                         self._seen.add((pid, stat[19]))
         ours = {pid for pid, _ in self._seen & parents.keys()}
         self._seen |= {each for each, parent in parents.items() if parent in ours}
@@ -166,12 +168,12 @@ class Site:
 
     # Commands
 
-    def begin(self, command):
+    def begin(self, command, at="control.sock", **fields):
         """Send a command to the control socket, and return a function that waits for its result."""
         with socket.socket(socket.AF_UNIX) as sock:
             sock.settimeout(PATIENCE)
-            sock.connect(str(self.folder / "control.sock"))
-            sock.sendall(json.dumps({"version": 1, "command": command}).encode() + b"\n")
+            sock.connect(str(self.folder / at))
+            sock.sendall(json.dumps({"version": 1, "command": command, **fields}).encode() + b"\n")
             answers = sock.makefile()
         self.files.append(answers)
 

@@ -386,7 +386,7 @@ def test_each_command_prints_its_outcome_and_exits_with_0(workers):
         code, out, said = command("status", "--json")
         status = json.loads(out)
         assert (code, said) == (0, [])
-        assert set(status) == {"version", "pid", "ready", "lifecycle", "workers"}
+        assert set(status) == {"version", "pid", "ready", "lifecycle", "workers", "losses"}
         assert (status["version"], status["pid"], status["ready"]) == (1, program.pid, True)
         assert (status["lifecycle"] is None) == bool(workers)
         assert [(w["number"], w["role"], w["ready"]) for w in status["workers"]] == [

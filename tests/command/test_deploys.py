@@ -102,10 +102,14 @@ def test_an_old_worker_cannot_outstay_its_budget(site, how):
         site.hold("v1", "drain")
     else:
         os.kill(old, signal.SIGSTOP)
-    site.deploy("v2")
+    site.release("v2")
+    result = site.begin("reload")()
     assert is_gone(old)
     site.expect_serving("v2")
-    site.stop()
+    assert result["text"].startswith("deployed")
+    assert how == "is frozen" or "'gate' was cut short" in result["text"]
+    site.send(signal.SIGTERM)
+    assert site.finish() == (not result["ok"])
 
 
 def test_the_shared_probe_port_says_ready_all_through_a_deploy(site):

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,12 @@ def write(program):
         (["serve", "--workers", "two", "app.py"], "not 'two'"),
         (["serve", "--start-timeout", "soon", "app.py"], "--start-timeout: must be a number"),
         (["serve", "--stall-timeout", "nan", "app.py"], "--stall-timeout: must be a number"),
+        (["serve", "--probation", "-1", "app.py"], "--probation: must be a number"),
+        (["serve", "--max-memory", "1G", "app.py"], "--max-memory: must be a whole number"),
+        (["serve", "app.py", "--workers", "2"], "put --workers before the program, or after --"),
+        (["serve", "-m", "app", "x", "--probation=0", "--"], "put --probation=0 before"),
+        (["scale", "app.sock"], "required: N"),
+        (["scale", "app.sock", "0"], "must be a whole number from 1 up"),
         (["restart", "app.sock"], "required: NAME"),
         (["stop", "app.sock", "\x1b[2J"], r"unrecognized arguments: \x1b[2J"),
     ],
@@ -73,7 +80,8 @@ def test_bad_usage_points_to_the_help(words, why):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        ([], ["serve", "status", "restart", "reload", "stop"]),
+        ([], ["serve", "status", "restart", "reload", "stop", "scale", "--version"]),
+        (["serve"], ["--probation", "--max-memory", "--watch", "--log-json", "SIGUSR1"]),
         (["serve"], ["--workers", "--start-timeout", "--stall-timeout", "-m MODULE", "SIGHUP"]),
         (["status"], ["PATH", "control_socket", "--json", "--timeout"]),
     ],
@@ -82,6 +90,50 @@ def test_the_help_names_all_that_there_is(words, named):
     done = command(*words, "--help")
     assert (done.returncode, done.stderr) == (0, "")
     assert [word for word in named if word not in done.stdout] == []
+
+
+def test_the_version():
+    done = command("--version")
+    assert (done.returncode, done.stdout) == (0, f"trio-lifecycle {version('trio-lifecycle')}\n")
+
+
+def test_watching_without_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "watchfiles", None)
+    assert "trio-lifecycle[watch]" in only_line(command("serve", "--watch", write("pass")), 1)
+
+
+def test_a_limit_on_memory_that_cannot_be_measured(monkeypatch):
+    monkeypatch.setattr("trio_lifecycle._workers._master._process.memory_of", lambda pid: None)
+    assert "needs /proc" in only_line(command("serve", "--max-memory=9", write("pass")), 1)
+
+
+def test_two_servers_of_one_worker_on_one_address():
+    program = """
+from hypercorn import Config
+from trio_lifecycle.adapters import asgi_server
+async def app(scope, receive, send): pass
+config = Config.from_mapping(bind="unix:web.sock")
+tl.run(asgi_server(app, config, name="a"), asgi_server(app, config, name="b"))
+"""
+    line, _ = failed_start(write(PRELUDE + program))
+    assert "in use by another server" in line
+    assert "'b'" in line
+
+
+def test_a_worker_that_has_no_descriptor_for_its_socket():
+    program = """
+import os, resource
+async def use_up():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    try:
+        while True: os.dup(0)
+    except OSError: pass
+    await tl.current_worker().borrow_sockets(tl.Address("here", "127.0.0.1"), "me")
+tl.Address
+tl.run(tl.job(use_up))
+"""
+    line, _ = failed_start(write(PRELUDE + program))
+    assert "no descriptor left" in line
 
 
 def test_a_missing_file():

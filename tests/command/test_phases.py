@@ -78,10 +78,12 @@ def test_an_old_workers_death_does_not_harm_the_deploy(site, phase):
     with Load(ask, site.port()):
         site.let_go()
         result = pending()
-        assert result["ok"], result
     site.expect_serving("v2")
     site.expect_footprint(before)
-    site.stop()
+    # One that dies while it is finishing its work may have lost some.
+    assert result["ok"] == (phase != "drain"), result
+    site.send(signal.SIGTERM)
+    assert site.finish() == (phase == "drain")
 
 
 def test_if_the_master_is_killed_both_sets_stop_in_order_and_free_the_port(site, phase):

@@ -38,7 +38,7 @@ def test_a_module_runs_with_its_arguments_and_a_number_for_each_worker(site):
     (site.folder / "entry.py").write_text(
         "import sys\nsys.path[0] = 'v1'\nimport program\nprogram.main()\n"
     )
-    site.start(program=["-m", "entry", "--workers", "x"])
+    site.start(program=["-m", "entry", "--", "--workers", "x"])
     events = site.expect("running", times=2)
     assert [(e.number, e.detail) for e in events] == [(0, "--workers,x"), (1, "--workers,x")]
     site.stop()

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 # The link may be switched at any time, but the interpreter has resolved it once for this path.
@@ -46,6 +47,7 @@ def block_the_loop():
 
 
 def main():
+    os.chdir(os.environ["SITE"])
     say("import")
     while is_marked("hold", "import"):
         time.sleep(0.01)
@@ -67,7 +69,13 @@ def main():
             await stream.send_all(f"{WHO}\n".encode())
 
     async def app(scope, receive, send):
-        if scope["type"] == "http":
+        if scope["type"] == "http" and scope["path"] == "/events":
+            headers = [(b"content-type", b"text/event-stream")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": WHO.encode(), "more_body": True})
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        elif scope["type"] == "http":
             headers = [(b"content-length", b"%d" % len(WHO))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": WHO.encode()})
@@ -77,10 +85,13 @@ def main():
         await stop_token.wait()
         say("closed")
 
-    async def gate(task_status, stop_token, **servers):
+    async def tell_ports(**servers):
         for name, (first, *_) in servers.items():
             where = first if isinstance(first, str) else f":{first.socket.getsockname()[1]}"
             say(f"port-{name}", where.rpartition(":")[2].strip("/"))
+
+    async def gate(task_status, stop_token, **servers):
+        await tell_ports(**servers)
         await reach("start")
         task_status.started()
         await stop_token.wait()
@@ -96,7 +107,10 @@ def main():
             if take("sicken"):
                 say("sick")
                 sickness.append(True)
-            if take("crash"):
+            if take("swell"):
+                say("swollen")
+                ballast.append(b"x" * 200 * 2**20)
+            if take("crash") or is_marked("fail", "work"):
                 say("crashed")
                 raise RuntimeError("a crash")
             jobs = sorted(os.listdir("queue"))
@@ -110,6 +124,16 @@ def main():
     async def lead(stop_token):
         say("leading")
         await stop_token.wait()
+        say("has-led")
+
+    async def chore():
+        await reach("chore")
+
+    async def flicker():
+        await tl.current_service().until_in_service()
+        if take(f"flicker-{RELEASE.name}"):
+            raise RuntimeError("a flicker")
+        await trio.sleep_forever()
 
     async def reload_soon(task_status, stop_token):
         task_status.started()
@@ -124,7 +148,15 @@ def main():
         lock = adapters.file_lock(f"{RELEASE.name}.lock")
         extras.append(adapters.leader(lock, tl.Service(lead)))
     reloadable = SETTINGS.get("reloads", False)
-    sickness = []
+    sickness, ballast = [], []
+    if "led" in SETTINGS:
+        server = adapters.tcp_server(answer, host="127.0.0.1", port=0, name="led")
+        announce = tl.job(partial(tell_ports, led=tl.need(server)))
+        led = server, announce, tl.job(chore), tl.Service(lead)
+        extras.append(adapters.leader(adapters.file_lock("shared.lock"), *led))
+        extras.append(tl.periodic(lambda: say("beat"), every=POLL, name="beat"))
+    if SETTINGS.get("flickers"):
+        extras.append(tl.Service(flicker, restart=tl.Restart(backoff=tl.Backoff(0))))
     servers = {
         name: adapters.tcp_server(
             answer, host="127.0.0.1", port=port, name=name, reloadable=reloadable
@@ -138,17 +170,23 @@ def main():
 
         config = hypercorn.Config()
         config.bind = SETTINGS["web"]
-        servers["web"] = adapters.asgi_server(app, config=config)
+        config.accesslog = SETTINGS.get("accesslog")
+        config.max_requests = SETTINGS.get("max_requests")
+        is_main = config.max_requests is not None
+        servers["web"] = adapters.asgi_server(app, config=config, main=is_main)
     tl.run(
         adapters.systemd(),
-        adapters.control_socket("control.sock"),
+        adapters.control_socket(SETTINGS.get("control", "control.sock")),
         tl.Service(store),
         *extras,
         *servers.values(),
         tl.Service(gate, needs=servers),
         tl.Service(work),
         *([tl.Service(reload_soon)] if reloadable else []),
-        checks=[tl.Check(lambda: not sickness, name="well", liveness=True)],
+        checks=[
+            tl.Check(lambda: not sickness, name="well", liveness=True),
+            tl.Check(lambda: not is_marked("fail", "check"), name="able"),
+        ],
         shutdown_timeout=SETTINGS.get("budget", 120),
     )
 

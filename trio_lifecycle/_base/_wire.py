@@ -86,10 +86,11 @@ class Wire:
             raise BadMessage(f"a message is longer than {self._limit:,} bytes")
         message = decode(self._buffer[:end])
         del self._buffer[: end + 1]
-        count = (
-            min(message["fds"], len(self._descriptors)) if type(message.get("fds")) is int else 0
-        )
+        sent = message["fds"] if type(message.get("fds")) is int else 0
+        count = min(sent, len(self._descriptors))
         message["fds"] = [self._descriptors.popleft() for _ in range(count)]
+        if count < sent:  # the system drops those for which this process has no room
+            message["lost_fds"] = sent - count
         return message
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import sys
 
 from .._base._text import one_line
 from .._base._wire import BadMessage, Message, decode, encode
-from .._observe._status import render
+from .._observe._status import duration, render
 from .._workers._commands import Status, WorkerStatus
 
 _LONGEST_WAIT = 1e6  # longer timeouts overflow
@@ -42,7 +42,8 @@ def _ask(arguments: argparse.Namespace) -> Message:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(min(arguments.timeout, _LONGEST_WAIT))
         sock.connect(arguments.path)
-        sock.sendall(encode(command=arguments.command, name=getattr(arguments, "name", None)))
+        fields = {key: getattr(arguments, key, None) for key in ("command", "name", "workers")}
+        sock.sendall(encode(**fields))
         told = ""
         with sock.makefile("rb") as lines:
             for line in lines:
@@ -80,17 +81,29 @@ def _print(text: str) -> None:
 
 def _status_text(status: Status) -> str:
     parts = [f"process {status['pid']} is {_ready(status)}"]
+    parts += [f"lost: {one_line(loss)}" for loss in status.get("losses", ())]
     if status["lifecycle"] is not None:
         parts.append(render(status["lifecycle"]))
     for worker in status["workers"]:
         role = "" if worker["role"] == "current" else f"{one_line(str(worker['role']))} "
         process = "no process" if worker["pid"] is None else f"process {worker['pid']}"
         parts.append(f"\n{role}worker {worker['number']} ({process}) is {_ready(worker)}")
+        if "release" in worker:  # the master may be of a release that does not tell
+            parts.append(_about(worker))
         if worker["lifecycle"] is not None:
             parts.append(render(worker["lifecycle"]))
         elif worker["pid"] is not None:
             parts.append("it has not called run() yet, or does not answer")
     return "\n".join(parts)
+
+
+def _about(worker: WorkerStatus) -> str:
+    facts = [f"release {one_line(worker['release'])}"]
+    if worker["age"] is not None:
+        facts.append(f"age {duration(worker['age'])}")
+    if worker["memory"] is not None:
+        facts.append(f"memory {worker['memory'] / 2**20:,.0f} MB")
+    return ", ".join(facts)
 
 
 def _ready(status: Status | WorkerStatus) -> str:

@@ -77,7 +77,13 @@ class ServiceContext:
         """Wait until :attr:`in_service`. That may never be, so use ``stop_token.scope()``."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while not self.in_service:
-            await self._lifecycle.root.in_service_changed.wait()
+            await self._lifecycle.until_in_service_changes()
+
+    async def until_out_of_service(self) -> None:
+        """Wait until :attr:`in_service` is false. In a worker, it may turn true again."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while self.in_service:
+            await self._lifecycle.until_in_service_changes(r.entry for r in self._runner.lineage())
 
     @property
     def has_ended(self) -> bool:

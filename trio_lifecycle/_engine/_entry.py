@@ -82,6 +82,12 @@ class Entry:
         """Whether a further run would find work in a channel that it drains."""
         return any(each.size and not each.is_dropped for each in self.backlogs or ())
 
+    def watched(self) -> dict[Step, None]:
+        """Return `watchers`, which most entries never need, and so is made late."""
+        if self.watchers is None:
+            self.watchers = {}
+        return self.watchers
+
     def statistics(self) -> ServiceStatistics:
         run = self.runner.run
         times = run.started_at, run.ready_at, run.stopping_at, run.stopped_at

@@ -16,6 +16,8 @@ from ._runner import Runner
 
 View = Literal["readiness", "liveness", "health"]
 
+NO_RESULT = "no result yet"
+
 
 async def ask(lifecycle: Lifecycle, view: View) -> Health:
     await trio.lowlevel.checkpoint()
@@ -32,6 +34,14 @@ async def ask(lifecycle: Lifecycle, view: View) -> Health:
     else:
         healthy = view == "liveness" and lifecycle.state is not State.STOPPED
     return Health(healthy, lifecycle.state, MappingProxyType(results))
+
+
+def why_unready(lifecycle: Lifecycle) -> list[str]:
+    """Say what is amiss in a lifecycle that is running, by what is known. This runs no probe."""
+    if lifecycle.state is not State.RUNNING:
+        return []
+    results = _results(lifecycle, "readiness", running=True)
+    return [f"{name!r}: {r.detail}" for name, r in results if r.status is CheckStatus.ERROR]
 
 
 def _counts(prober: Prober, view: View) -> bool:
@@ -103,7 +113,7 @@ def _of_check(prober: Prober, runner: Runner | None, view: View, running: bool) 
     elif prober.is_active:
         if result := prober.result():
             return result
-        detail = "no result yet"
+        detail = NO_RESULT
     elif runner is not None and runner.is_up:
         return CheckResult(CheckStatus.OK, "not run: its service has finished")
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -25,7 +25,7 @@ from ._entry import Entry, Memory
 from ._listing import Listing
 from ._prober import Prober
 from ._runner import NOTHING, Runner
-from ._scheduler import Agenda, Alarms
+from ._scheduler import Agenda, Alarms, Step
 from ._shutdown import ShutdownState
 from ._subtree import CURRENT, Host, current_owners
 
@@ -95,7 +95,7 @@ class Lifecycle:
         self.may_hide_reloadable: WeakSet[Entry] = WeakSet()
         #: True while this process is a worker that must take no work from outside.
         self.is_out_of_service = False
-        self.in_service_changed = trio.Event()
+        self._in_service_watchers: dict[Step, None] = {}
 
         # Its services.
         self.entries: dict[str, Entry] = {}
@@ -152,9 +152,21 @@ class Lifecycle:
         self._state, self.since = state, self.now()
         self.record.tell(None, f"lifecycle_{state.value}", f"is {state.value}{detail}", state=state)
 
-    def wake_those_out_of_service(self) -> None:
-        changed, self.root.in_service_changed = self.root.in_service_changed, trio.Event()
-        changed.set()
+    def note_in_service_changed(self) -> None:
+        for wake in self.root._in_service_watchers:
+            wake()
+
+    async def until_in_service_changes(self, entries: Iterable[Entry] = ()) -> None:
+        """Wait for a switch, for word from the master, or for one of these services to move."""
+        changed = trio.Event()
+        places = [self.root._in_service_watchers, *(entry.watched() for entry in entries)]
+        for watchers in places:
+            watchers[changed.set] = None
+        try:
+            await changed.wait()
+        finally:
+            for watchers in places:
+                del watchers[changed.set]
 
     # Starting
 

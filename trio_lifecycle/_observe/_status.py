@@ -43,7 +43,7 @@ class _Page:
         if not depth or snapshot["state"] != "running":
             text = f"{who} is {snapshot['state']}"
             if snapshot["seconds"] is not None:
-                text += f" (for {_duration(snapshot['seconds'])})"
+                text += f" (for {duration(snapshot['seconds'])})"
             if snapshot["cause"] is not None:
                 text += f"; cause: {snapshot['cause']}"
             self._note(depth, ("- " if depth else "") + text)
@@ -63,7 +63,7 @@ class _Page:
         indent = _indent(depth)
         name = indent + fit(one_line(service["name"]), self._width - len(indent))
         seconds, restarts = service["seconds"], service["restarts"]
-        time = "-" if seconds is None else _duration(seconds)
+        time = "-" if seconds is None else duration(seconds)
         row = f"{name} {service['state']:10} {time:>6} {restarts:8,}"
         places = list(map(_place, service["waits_at"][: _FEW if trouble(service) else 1]))
         if places and columns(f"{row} {places[0]}") <= _WIDTH:
@@ -128,7 +128,7 @@ def _place(line: Line) -> str:
     return one_line(f"{line['function']} ({file}:{line['line']})")
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._base._errors import printable
-from .._base._log import log, logger
+from .._base._log import JsonLines, log, logger
 from .._data._report import Report
 
 STDOUT, STDERR = 1, 2
@@ -23,13 +23,14 @@ _ATOMIC_WRITE = 512
 
 
 @contextmanager
-def log_lines() -> Iterator[None]:
+def log_lines(*, as_json: bool) -> Iterator[None]:
     """Log to stderr, for as long as the program has set up no logging of its own."""
     if logger.hasHandlers():
         yield
         return
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(JsonLines() if as_json else text)
     handler.addFilter(lambda _: not any(map(_is_on_stderr, set(_handlers()) - {handler})))
     level = logger.level
     logger.addHandler(handler)

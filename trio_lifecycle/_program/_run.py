@@ -59,14 +59,15 @@ def run(
     # These are imported late, since only a worker needs them.
     from .._workers._environment import take_link
 
-    if (link := take_link()) is not None:
+    if (inherited := take_link()) is not None:
         from .._workers._worker import as_worker
 
-        main = as_worker(main, app, *link)
+        main = as_worker(main, app, inherited, partial(handler.force, signal.SIGTERM))
+        handler.has_master = True
     ownership = _Ownership(app._lifecycle, handler)
     try:
         ownership.take()
-        with _output.log_lines():
+        with _output.log_lines(as_json=inherited is not None and inherited.logs_json):
             status = trio.run(main)
     finally:
         ownership.hand_back()

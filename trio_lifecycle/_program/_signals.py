@@ -49,6 +49,8 @@ class Signals:
         self._has_forced = self._is_reload_due = False
         self._handling: set[int] = set()
         self._is_retired = False
+        #: A master sends its own SIGTERM, though the worker may have had a signal already.
+        self.has_master = False
 
     def check(self) -> None:
         for number in self._numbers:
@@ -65,12 +67,12 @@ class Signals:
                 )
 
     def install(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
         if not self._numbers:
             return
         for other in _installed[::-1]:
             if other._is_retired and other is not self:
                 other.restore()
-        self._lifecycle = lifecycle
         self._clock = self._own_clock or trio.lowlevel.current_clock().current_time
         self._is_retired = False
         if self not in _installed:
@@ -127,11 +129,18 @@ class Signals:
             self._lifecycle.shutdown.request(Shutdown(Trigger.SIGNAL, signal.Signals(number).name))
         elif self._is_copy():
             pass
+        elif number == signal.SIGTERM and self.has_master:
+            self.has_master, self._first_at = False, self._clock()
         elif self._is_retired:
             self.restore()
             signal.raise_signal(number)
         # A terminal that is closed during the shutdown is no request to hurry.
-        elif number != self._optional and not self._has_forced:
+        elif number != self._optional:
+            self.force(number)
+
+    def force(self, number: int) -> None:
+        """End the budget, as a second signal does."""
+        if not self._has_forced:
             self._has_forced = True
             name = signal.Signals(number).name
             shutdown = self._lifecycle.shutdown

@@ -135,6 +135,8 @@ class _Caller:
                 self._degrade(history.trouble)
                 if beat.due_at > trio.current_time():
                     await trio.sleep_until(beat.due_at)
+                elif not self._context.in_service:
+                    await self._context.until_in_service()
                 elif history.calling.locked():
                     self._degrade("a call of the run before it is still running")
                     async with history.calling:

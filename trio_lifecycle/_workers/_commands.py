@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Iterator, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import trio
 
@@ -24,15 +24,17 @@ _NAMED = 3
 class Command(NamedTuple):
     #: For the help of the command line.
     about: str
-    takes_name: bool = False
+    #: The field of the request that it needs, if any.
+    argument: Literal["name", "workers", None] = None
 
 
 #: Each is carried out by the method of `Commands` that has its name.
 COMMANDS = {
     "status": Command("show the state of each service; exit with 0 if the program is ready"),
-    "restart": Command("restart one service, with those that hold its value", takes_name=True),
+    "restart": Command("restart one service, with those that hold its value", "name"),
     "reload": Command("reload the reloadable services; under serve, deploy new code"),
     "stop": Command("stop the program; exit with 0 if its report is clean"),
+    "scale": Command("under serve, change the number of workers", "workers"),
 }
 
 
@@ -42,6 +44,9 @@ class WorkerStatus(TypedDict):
     role: str
     ready: bool
     lifecycle: Snapshot | None
+    release: str
+    age: float | None
+    memory: int | None
 
 
 class Status(TypedDict):
@@ -50,6 +55,7 @@ class Status(TypedDict):
     ready: bool
     lifecycle: Snapshot | None
     workers: list[WorkerStatus]
+    losses: list[str]
 
 
 class CommandResult(TypedDict, total=False):
@@ -74,17 +80,21 @@ class Commands:
         #: The lifecycle that they act on.
         self.app = app
 
-    async def obey(self, command: object, name: object = None) -> CommandResult:
+    async def obey(
+        self, command: object, name: object = None, workers: object = None
+    ) -> CommandResult:
         """Carry out a command as it came from outside. Any error becomes the result."""
         if not isinstance(command, str) or command not in COMMANDS:
             text = f"there is no command {command!r}; there are {', '.join(COMMANDS)}"
             return {"ok": False, "text": text}
-        takes_name = COMMANDS[command].takes_name
-        if takes_name and not isinstance(name, str):
+        argument = COMMANDS[command].argument
+        if argument == "name" and not isinstance(name, str):
             return {"ok": False, "text": f"{command} needs the name of a service"}
-        method = getattr(self, command)
+        if argument == "workers" and not (type(workers) is int and workers > 0):
+            return {"ok": False, "text": f"{command} needs a number of workers, from 1 up"}
+        arguments = {"name": [name], "workers": [workers], None: []}[argument]
         try:
-            result: CommandResult = await (method(name) if takes_name else method())
+            result: CommandResult = await getattr(self, command)(*arguments)
         except Exception as error:
             return {"ok": False, "text": explain(error)}
         return result
@@ -94,7 +104,7 @@ class Commands:
         ready = False
         with trio.move_on_after(_READINESS_WITHIN):
             ready = (await self.app.readiness()).healthy
-        return status_result(ready, snapshot(self.app._lifecycle), [])
+        return status_result(ready, snapshot(self.app._lifecycle), [], [])
 
     async def restart(self, name: str) -> CommandResult:
         """Restart one service, and name what that has cut short."""
@@ -111,6 +121,11 @@ class Commands:
         self.app.stop("the stop command")
         await self.app.wait()
         return self.stopped()
+
+    async def scale(self, workers: int) -> CommandResult:
+        """Fail, since only the master of ``trio-lifecycle serve`` has workers."""
+        await trio.lowlevel.checkpoint()
+        return {"ok": False, "text": "it has no workers: run the program with trio-lifecycle serve"}
 
     async def _outcome(self, change: Awaitable[None], done: str) -> CommandResult:
         lost: list[Fact] = []
@@ -146,10 +161,15 @@ class Commands:
 
 
 def status_result(
-    ready: bool, lifecycle: Snapshot | None, workers: list[WorkerStatus]
+    ready: bool, lifecycle: Snapshot | None, workers: list[WorkerStatus], losses: list[str]
 ) -> CommandResult:
     status = Status(
-        version=VERSION, pid=os.getpid(), ready=ready, lifecycle=lifecycle, workers=workers
+        version=VERSION,
+        pid=os.getpid(),
+        ready=ready,
+        lifecycle=lifecycle,
+        workers=workers,
+        losses=losses,
     )
     return {"ok": ready, "status": status}
 

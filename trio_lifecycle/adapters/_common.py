@@ -3,7 +3,9 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, NoReturn
 
-from .. import Options
+import trio
+
+from .. import Options, ServiceContext, current_worker
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -16,6 +18,16 @@ def named(options: Options, default: str) -> str:
     name = options.get("name")
     options["name"] = name = default if name is None else name
     return name
+
+
+async def until_worker_is_taken_out(context: ServiceContext) -> None:
+    """Wait until the master takes this worker out of service, which it may yet undo."""
+    if (worker := current_worker()) is not None:
+        await context.until_out_of_service()
+        if not worker.may_accept:
+            return
+    # A run that is replaced or removed within its process goes on until its turn, in order.
+    await trio.sleep_forever()
 
 
 def check_port(port: int) -> None:

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Unpack
 
 import trio
@@ -19,7 +19,7 @@ from .. import (
     current_controller,
     current_worker,
 )
-from .._base._wire import BadMessage, Wire, encode
+from .._base._wire import BadMessage, Message, Wire, encode
 from ._common import named
 from ._listen import ListenerSet, Server
 
@@ -50,8 +50,13 @@ def control_socket(path: str | os.PathLike[str], **options: Unpack[Options]) -> 
 
 
 def serve_commands(
-    path: str, commands_for: Callable[[Controller], Commands], options: Options
+    path: str,
+    commands_for: Callable[[Controller], Commands],
+    options: Options,
+    elsewhere: trio.Nursery | None = None,
 ) -> Service[None]:
+    """Commands that are carried out `elsewhere` can outlast the socket that they came by."""
+
     async def wanted() -> list[Address]:
         return [Address(path, path=path, backlog=100, is_private=True)]
 
@@ -70,7 +75,9 @@ def serve_commands(
         server = Server(stop_token, for_probes=True)
         listener_set = await ListenerSet.make(server.context, wanted)
         task_status.started()
-        await server.serve(listener_set, lambda _, sock: _Connection(commands, server, sock))
+        await server.serve(
+            listener_set, lambda _, sock: _Connection(commands, server, sock, elsewhere)
+        )
 
     return Service(run, **options)
 
@@ -78,8 +85,15 @@ def serve_commands(
 class _Connection:
     """One request, and its answer."""
 
-    def __init__(self, commands: Commands, server: Server, sock: trio.socket.SocketType) -> None:
+    def __init__(
+        self,
+        commands: Commands,
+        server: Server,
+        sock: trio.socket.SocketType,
+        elsewhere: trio.Nursery | None,
+    ) -> None:
         self._commands = commands
+        self._elsewhere = elsewhere
         self._server = server
         self._wire: Wire | None = Wire(sock, limit=_LONGEST_REQUEST, fds=False)
         self.idle_since: float | None = trio.current_time()
@@ -101,15 +115,25 @@ class _Connection:
             except BadMessage as error:
                 await self._answer(wire, {"ok": False, "text": str(error)})
                 return
-            if request.get("command") == "stop":
+            if self._elsewhere is not None:
+                self._wire = None
+                self._elsewhere.start_soon(self._obey_and_close, wire, request)
+            elif request.get("command") == "stop":
                 self._wire = None  # the outcome comes after this service has ended
                 trio.lowlevel.spawn_system_task(self._stop, wire, name="control socket")
-                return
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._tell_progress, wire)
-                result = await self._commands.obey(request.get("command"), request.get("name"))
-                nursery.cancel_scope.cancel()
-            await self._answer(wire, result)
+            else:
+                await self._obey(wire, request)
+
+    async def _obey(self, wire: Wire, request: Message) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._tell_progress, wire)
+            result = await self._commands.obey(*map(request.get, ("command", "name", "workers")))
+            nursery.cancel_scope.cancel()
+        await self._answer(wire, result)
+
+    async def _obey_and_close(self, wire: Wire, request: Message) -> None:
+        with closing(wire), suppress(OSError):
+            await self._obey(wire, request)
 
     def drain(self) -> None:
         leaves_at = trio.current_time() + self._server.linger

@@ -1,8 +1,10 @@
 """One run of a leader: stand by, lead, and stand by again, until its turn to stop."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 import outcome
@@ -11,15 +13,19 @@ import trio
 from .. import (
     Backoff,
     Controller,
+    Fact,
     Interrupted,
     Service,
+    State,
     StopToken,
     current_controller,
     current_service,
+    current_worker,
 )
 from .._base._errors import describe, leaves
 from .._base._log import log
 from .._base._text import one_line
+from ._common import until_worker_is_taken_out
 from ._lock_support import OwnLock, is_incurable, listener
 
 _BACKOFF = Backoff(0.25, maximum=2)
@@ -27,6 +33,9 @@ _BACKOFF = Backoff(0.25, maximum=2)
 _REACHED_AFTER = 10.0
 # How long the start waits for a store's verdict, before it goes on without one.
 _CHECK_WITHIN = 2.0
+# In a deploy, how long our locks may need: to be taken when free, and to pass to one who waits.
+_TIME_TO_TRY = 1.0
+_TIME_TO_PASS = 0.5
 
 
 class LeaderRun:
@@ -52,6 +61,9 @@ class LeaderRun:
         self._fatal: BaseException | None = None
         #: Set when a lock says that it is lost, and stays until the services have ended.
         self._lost = trio.Event()
+        #: Its worker is out of service, or has yet to be put in.
+        self._is_taken_out = True
+        self._leading: Controller | None = None
 
     @property
     def _is_over(self) -> bool:
@@ -70,10 +82,13 @@ class LeaderRun:
                 self._note_failure(error, was_taken=False)
 
     async def run(self) -> None:
-        with self._turn.scope():
-            await self._context.until_in_service()
         while not self._is_over:
-            if await self._term():
+            with self._turn.scope():
+                await self._context.until_in_service()
+            if self._is_taken_out:
+                self._is_taken_out = False
+                self._delay_probation("is trying for its lock", _TIME_TO_TRY)
+            if not self._is_over and await self._term():
                 return
             if self._fatal is not None:
                 raise self._fatal
@@ -86,20 +101,42 @@ class LeaderRun:
         lock_app, taken = self._lifecycle_of_the_lock(), trio.Event()
         self._lost = trio.Event()
         result: outcome.Outcome[bool] = outcome.Value(False)
-        async with trio.open_nursery() as nursery:
+        trying, watching = trio.CancelScope(), trio.CancelScope()
+        async with AsyncExitStack() as afterwards, trio.open_nursery() as nursery:
             nursery.start_soon(self._hold, lock_app, taken)
+            nursery.start_soon(self._give_way, watching, trying, afterwards)
             try:
-                with self._turn.scope(), self._shutdown.scope(), lock_app.token.scope():
+                with self._turn.scope(), self._shutdown.scope(), lock_app.token.scope(), trying:
                     with trio.move_on_after(_REACHED_AFTER):
                         await taken.wait()
                     self.note_reached()
                     await taken.wait()
-                if taken.is_set() and not (self._is_over or lock_app.token.cancelled):
+                is_called_off = self._is_over or self._is_taken_out or lock_app.token.cancelled
+                if taken.is_set() and not is_called_off:
                     # Raised below, so that the nursery adds no group around the services' own.
                     result = await outcome.acapture(self._lead, lock_app)
             finally:
+                watching.cancel()
                 lock_app.stop()
-        return result.unwrap()
+        return result.unwrap() and not self._is_taken_out
+
+    async def _give_way(
+        self, watching: trio.CancelScope, trying: trio.CancelScope, afterwards: AsyncExitStack
+    ) -> None:
+        """Leave the lock to the workers that are in service, once this one is taken out."""
+        with watching:
+            await until_worker_is_taken_out(self._context)
+            self._is_taken_out = True
+            trying.cancel()
+            if self._leading is not None:
+                self._leading.stop("its worker is out of service")
+                afterwards.callback(self._delay_probation("is giving up its lock"))
+                afterwards.callback(self._delay_probation, "has given up its lock", _TIME_TO_PASS)
+
+    def _delay_probation(self, why: str, seconds: float = inf) -> Callable[[], None]:
+        if (worker := current_worker()) is None:
+            return lambda: None
+        return worker.delay_probation(f"{self._context.name!r} {why}", seconds)
 
     async def _hold(self, lock_app: Controller, taken: trio.Event) -> None:
         listener.set(self)
@@ -140,6 +177,7 @@ class LeaderRun:
 
     async def _lead(self, lock_app: Controller) -> bool:
         subtree, is_lost = self._subtree(lock_app.value(self._lock)), False
+        self._leading = subtree
 
         async def heed_loss() -> None:
             nonlocal is_lost
@@ -154,13 +192,27 @@ class LeaderRun:
         watching = trio.CancelScope(shield=True)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(heed_loss)
-            result = await outcome.acapture(subtree.run)
+            result = await outcome.acapture(self._run_services, subtree)
             # Work that ignores cancellation keeps the lock, and keeps a second copy from starting.
             with trio.CancelScope(shield=True):
                 await subtree.wait_unwound()
             watching.cancel()
+        self._leading = None
         result.unwrap()
         return not is_lost
+
+    async def _run_services(self, subtree: Controller) -> None:
+        end_delay = self._delay_probation("is starting its services")
+
+        def note(fact: Fact) -> None:
+            if fact.state is State.RUNNING and not fact.depth:
+                end_delay()
+
+        try:
+            with subtree.watch(note):
+                await subtree.run()
+        finally:
+            end_delay()
 
     def note_lost(self, error: Exception) -> None:
         self._note_failure(error, was_taken=True)

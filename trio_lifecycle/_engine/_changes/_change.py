@@ -178,8 +178,4 @@ def _stops_after(target: Runner, other: Runner) -> bool:
 
 
 def _watchers(what: Runner | Change[Any]) -> dict[Step, None]:
-    if isinstance(what, Change):
-        return what.watchers
-    if what.entry.watchers is None:
-        what.entry.watchers = {}
-    return what.entry.watchers
+    return what.watchers if isinstance(what, Change) else what.entry.watched()

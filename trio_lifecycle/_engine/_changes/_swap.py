@@ -129,7 +129,7 @@ class Swap:
         self.recalled = {runner: runner.run for runner in affected if not runner.is_leaving}
         self.revived = revive_holders([*pairs.values(), *affected])
         self._retire(list(pairs), affected)
-        self.change.lifecycle.wake_those_out_of_service()
+        self.change.lifecycle.note_in_service_changed()
 
     def _retire(self, runners: list[Runner], first: Iterable[Runner] = ()) -> None:
         self._leaving += runners

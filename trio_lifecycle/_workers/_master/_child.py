@@ -1,290 +1,297 @@
-"""One worker process, as its master sees it, from its launch to its exit."""
+"""One worker, as its master sees it, from its launch to its exit."""
 
-import os
 import signal
-import socket
-import sys
-from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
-from typing import Any, Protocol
 
 import trio
 
-from ... import Service, StopToken, Unavailable, lifecycle
+from ..._base._errors import describe
 from ..._base._text import one_line
-from ..._base._wire import BadMessage, Message, Wire
-from ...adapters import process
-from ...adapters._systemd import VARIABLES
-from .._environment import LINK, NUMBER
-from .._questions import Questions
+from ..._base._wire import BadMessage, Message
+from .._link import Link
 from .._worker import STACKS
 from ._counts import Counts
-from ._settings import Settings, WorkerFailed, logger
+from ._patience import Patience
+from ._phases import SOUND, WorkerCue, WorkerPhase, next_for_worker
+from ._process import TIME_TO_PRINT, WorkerProcess, launch
+from ._release import Release
+from ._settings import Settings, logger
 from ._shared import Shared
 
 # Past its own budget a worker ends itself within a second. This allows for a slow machine too.
 _KILL_AFTER_BUDGET = 2.0
-_TIME_TO_PRINT = 0.2
-_LAST_LINES = 40
-_NOT_FOR_WORKERS = (*VARIABLES, "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES")
+# A worker whose loop is blocked may have let the link fill up.
+_SEND_WITHIN = 1.0
 
 
-class Peers(Protocol):
-    """What a child needs of the set that it is in."""
+@dataclass(eq=False)
+class Peers:
+    """What the workers of one set have in common."""
 
     settings: Settings
+    release: Release
     shared: Shared
     counts: Counts
-
-    @property
-    def is_last(self) -> bool: ...
-    def should_accept(self, child: "Child") -> bool: ...
-    async def review(self) -> None: ...
+    #: Called whenever one of them has moved, or wants something.
+    on_change: Callable[[], None]
 
 
 class Child:
-    def __init__(self, worker_set: Peers, number: int) -> None:
-        self._set = worker_set
+    def __init__(self, peers: Peers, number: int) -> None:
+        self._peers = peers
+        self._settings = peers.settings
         self.number = number
-        #: On whose behalf it borrows. Its replacement takes that over, so that clients only wait.
-        self._user = worker_set, number
-        self._borrowed: set[str] = set()
-        self.process: trio.Process | None = None
-        self.has_called_run = self.is_running = self._was_running = self._is_accepting = False
+        self.phase = WorkerPhase.IMPORTING
+        self._history = {self.phase}
+        self.link = Link()
+        self.process: WorkerProcess | None = None
+        self.launched_at = trio.current_time()
         self.progress = "it has not called run() yet"
-        self._budget = 0.0
-        self._early_output: deque[str] = deque(maxlen=_LAST_LINES)
+        self.is_in_service = self._was_in_service = False
+        #: Why it should be recycled, and no sooner than when.
+        self.wear: str | None = None
+        self.recycle_at = -inf
         #: The last message that it sent, which has its report.
         self.farewell: Message = {}
+        self._status: int | None = None
         self._fault: str | None = None
-        self._watching = trio.CancelScope()
-        self._patience = trio.CancelScope()
-        self.is_stopping = False
+        self._budget = 0.0
+        self._is_last = self._is_hurried = False
+        self._patience = Patience(peers.settings.beat_every)
+        self._until_dismissed = trio.CancelScope()
+        self._has_hung_up = trio.Event()
 
     @property
-    def is_alive(self) -> bool:
-        return self.process is not None and self.process.returncode is None
+    def has_called_run(self) -> bool:
+        return not self._history.isdisjoint({WorkerPhase.STARTING, WorkerPhase.DISMISSED})
 
     @property
-    def was_clean(self) -> bool:
-        status = None if self.process is None else self.process.returncode
-        # One that had not called `run` yet had no work to lose.
-        return status == 0 or (status == -signal.SIGTERM and not self.has_called_run)
+    def is_running(self) -> bool:
+        return self.phase is WorkerPhase.RUNNING
+
+    @property
+    def was_running(self) -> bool:
+        return WorkerPhase.RUNNING in self._history
+
+    def _move(self, cue: WorkerCue) -> bool:
+        before, self.phase = self.phase, next_for_worker(self.phase, cue)
+        self._history.add(self.phase)
+        return self.phase is not before
+
+    # What its set asks
+
+    def set_in_service(self, value: bool) -> None:
+        if value != self.is_in_service:
+            self.is_in_service = value
+            if self.has_called_run:
+                self._was_in_service |= value
+                self.link.tell(type="in_service", value=value)
+
+    def dismiss(self, *, is_last: bool = False, fault: str | None = None) -> None:
+        """Have it stop. With `is_last`, all are stopping, and it serves to its end."""
+        self._fault = self._fault or fault
+        if self._move(WorkerCue.DISMISS):
+            self._is_last, self.progress = is_last, "it is stopping"
+            self.is_in_service &= is_last
+            self._until_dismissed.cancel()
+            self._tell_to_stop()
 
     def hurry(self) -> None:
         """Pass on a second signal, which ends its budget."""
-        if self.process is not None:
+        self._is_hurried = True
+        self._patience.shorten(_KILL_AFTER_BUDGET)
+        if self.process is not None and self.has_called_run:
+            self.link.tell(type="hurry")
             self.process.terminate()
-            self._patience.deadline = min(
-                self._patience.deadline, trio.current_time() + _KILL_AFTER_BUDGET
-            )
 
-    async def run(self, token: StopToken, task_status: trio.TaskStatus[None]) -> None:
-        """Return if it was asked to stop and has. Raise `WorkerFailed` if it ends unasked."""
-        self._task_status = task_status
-        if token.cancelled:
-            return
-        # Even a worker whose start is called off gets its time, so only the token is heeded.
-        with trio.CancelScope(shield=True), ExitStack() as ours, ExitStack() as theirs:
-            near, far = socket.socketpair()
-            self._wire = Wire(trio.socket.from_stdlib_socket(near))
-            self.questions = Questions(self._wire)
-            ours.callback(self._wire.close)
-            theirs.enter_context(far)
-            read, write = os.pipe()
-            self._stderr_inode = os.fstat(write).st_ino
-            output = ours.enter_context(closing(trio.lowlevel.FdStream(read)))
-            theirs.callback(os.close, write)
-            theirs.callback(os.close, stderr := os.dup(2))
-            service = self._describe(far.fileno(), stderr, write)
-            async with lifecycle(service, shutdown_timeout=inf) as app:
-                theirs.close()
-                try:
-                    child = app.value(service)
-                except Unavailable:
-                    error = app.statistics().services[service.name].last_error
-                    self._fault = f"could not be launched: {error}"
-                else:
-                    await self._attend(child, token, output)
-        if self._fault is not None:
-            raise WorkerFailed(f"worker {self.number} {self._fault}")
+    async def command(self, command: str, **fields: object) -> Message | None:
+        """Return its answer, or None if it can give none."""
+        if not self.has_called_run:
+            return None
+        return await self.link.ask(type="command", command=command, **fields)
 
-    def _describe(self, link: int, masters_stderr: int, stderr: int) -> Service[trio.Process]:
-        env = {key: value for key, value in os.environ.items() if key not in _NOT_FOR_WORKERS}
-        env[NUMBER] = str(self.number)
-        env[LINK] = f"{os.getpid()} {link} {masters_stderr}"
-        return process(
-            [sys.executable, *self._set.settings.program],
-            env=env,
-            stderr=stderr,
-            pass_fds=(link, masters_stderr),
-            signal_group=False,  # it stops its own children, each in its turn
-            orphan_grace=inf,  # it has a budget of its own
-            kill_after=0.5,  # this is for what it leaves behind; we see to the worker itself
-            critical=False,
-        )
-
-    async def _attend(
-        self, child: trio.Process, token: StopToken, output: trio.lowlevel.FdStream
-    ) -> None:
-        self.process = child
-        settings = self._set.settings
-        async with trio.open_nursery() as readers:
-            readers.start_soon(self._listen)
-            readers.start_soon(self._relay, output)
-            self._watching.deadline = trio.current_time() + settings.start_timeout
-            with token.scope(), self._watching:
-                await child.wait()
-            was_running, self.is_stopping = self._was_running, True
-            has_exited = child.returncode is not None
-            if self._watching.cancelled_caught and self._fault is None:
-                await self._note_stall(child, was_running)
-            if not has_exited:
-                await self._stop(child)
-            # Something that it started may keep its pipes open, so their ends may never come.
-            readers.cancel_scope.deadline = trio.current_time() + _TIME_TO_PRINT
-        self.questions.close()
-        self.is_running = False
-        self._set.counts.clear(self.number)
-        if has_exited and self._fault is None:
-            self._fault = self._explain_exit(child)
-        await self._set.review()
-
-    async def _note_stall(self, child: trio.Process, was_running: bool) -> None:
-        settings = self._set.settings
-        if was_running:
-            self._fault = f"has been blocked, or not live, for {settings.stall_timeout:g}s"
-        else:
-            self._fault = f"was not running after {settings.start_timeout:g}s: {self.progress}"
-        if self.has_called_run:
-            logger.warning("worker %d %s; its stacks follow", self.number, one_line(self._fault))
-            child.send_signal(STACKS)
-            await self._tell(type="stalled")
-            await trio.sleep(_TIME_TO_PRINT)
-
-    async def _stop(self, child: trio.Process) -> None:
-        is_last = self._set.is_last
-        await self._tell(type="stop" if is_last else "replaced")
-        self.progress = "it is stopping"
-        child.terminate()
-        child.send_signal(signal.SIGCONT)
+    @property
+    def time_to_stop(self) -> float:
         budget = self._budget
-        if budget == inf and not is_last:  # or old workers could pile up
-            budget = self._set.settings.stall_timeout
-        kill_at = trio.current_time() + budget + _KILL_AFTER_BUDGET
-        self._patience.deadline = min(self._patience.deadline, kill_at)
-        with self._patience:
-            await child.wait()
-            return
-        logger.warning("worker %d has outlasted its budget, and is killed", self.number)
-        child.kill()
-        await child.wait()
+        if budget == inf and not self._is_last:  # or old workers could pile up
+            budget = self._settings.stall_timeout
+        return (0 if self._is_hurried else budget) + _KILL_AFTER_BUDGET
 
-    def _explain_exit(self, child: trio.Process) -> str:
-        status = child.returncode or 0
+    # How it has ended
+
+    @property
+    def was_clean(self) -> bool:
+        # One that was stopped before it called `run` had no work to lose.
+        return self._status == 0 or (self._is_called_off and self._status != -signal.SIGKILL)
+
+    @property
+    def _is_called_off(self) -> bool:
+        return WorkerPhase.CALLED_OFF in self._history and not self.has_called_run
+
+    @property
+    def fault(self) -> str:
+        """Say why it could not go on."""
+        return f"worker {self.number} {self._fault or self._explain_exit()}"
+
+    @property
+    def loss(self) -> str | None:
+        """Say what work it has lost, if there is reason to think that it has lost any."""
+        if lost := self.farewell.get("lost"):
+            return f"worker {self.number}: {lost}"
+        if self.was_clean or not self._was_in_service:
+            return None
+        has_stopped_itself = WorkerPhase.STOPPING in self._history
+        was_asked = WorkerPhase.DISMISSED in self._history and not has_stopped_itself
+        if self.farewell and was_asked and not self.farewell.get("has_failed_unasked"):
+            return f"worker {self.number} {self._explain_exit()}"
+        if not self.farewell and (was_asked or has_stopped_itself):
+            return f"worker {self.number} {self._explain_exit()} before it had finished its stop"
+        return None
+
+    def _explain_exit(self) -> str:
+        status = self._status or 0
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         if self.farewell:
             return f"{how}: {self.farewell.get('why')}"
         if self.has_called_run:
             return how
-        last_words = [line for line in self._early_output if line.strip()]
-        said = f": {last_words[-1].strip()}" if last_words and status else ""
-        return f"{how} without calling trio_lifecycle.run(){said}"
+        last_words = self.process.last_words if self.process and status else ()
+        return f"{how} without calling trio_lifecycle.run()" + "".join(f": {w}" for w in last_words)
 
-    # The link
+    # Its life
 
-    async def update_service(self) -> None:
-        """Tell it whether to accept, if that has changed."""
-        should = self._set.should_accept(self)
-        if self.has_called_run and not self.is_stopping and should != self._is_accepting:
-            self._is_accepting = should
-            await self._tell(type="in_service", value=should)
-
-    async def _tell(self, fds: Sequence[int] = (), **fields: Any) -> None:
-        # A worker whose loop is blocked may have let the link fill up.
-        with suppress(OSError, trio.ClosedResourceError), trio.move_on_after(1):
-            await self._wire.send(fds, **fields)
-
-    async def _listen(self) -> None:
+    async def run(self) -> None:
+        """Launch it, and return when it has gone."""
+        release, logs_json = self._peers.release, self._settings.logs_json
         try:
-            while (message := await self._wire.receive()) is not None:
-                await self._heed(message)
-        except (BadMessage, KeyError, TypeError) as error:
-            self._fault = f"cannot run under this master: {error}"
-            self._watching.cancel()
-        self.questions.close()
+            async with launch(release, self.number, logs_json=logs_json) as self.process:
+                await self._attend(self.process)
+        except OSError as error:
+            self._fault = f"could not be launched: {describe(error)}"
+        self._end()
 
-    async def _heed(self, message: Message) -> None:
-        worker_set, now = self._set, trio.current_time()
+    def _end(self) -> None:
+        self.link.close()
+        self.is_in_service = False
+        self._move(WorkerCue.EXIT)
+        self._peers.on_change()
+
+    async def _attend(self, process: WorkerProcess) -> None:
+        if self.phase in SOUND:
+            self._patience.reset(self._settings.start_timeout)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.link.write, process.wire)
+            nursery.start_soon(self._listen, process)
+            nursery.start_soon(self._enforce_limits, process)
+            self._status = await process.wait()
+            # Something that it started may keep the link open, so its end may never come.
+            with trio.move_on_after(TIME_TO_PRINT):
+                await self._has_hung_up.wait()
+            nursery.cancel_scope.cancel()
+        self._end()
+
+    async def _enforce_limits(self, process: WorkerProcess) -> None:
+        with self._until_dismissed:
+            await self._patience.run_out()
+        if self.phase in SOUND:
+            await self._give_up_on(process)
+        if self.phase is not WorkerPhase.STOPPING:  # or else its budget is over already
+            # It must have heard why, by the time that it gets the signal.
+            with trio.move_on_after(_SEND_WITHIN):
+                await self.link.flush()
+            if not self.farewell:
+                process.terminate()
+            await self._patience.run_out()
+        if self._status is None:
+            logger.warning("worker %d has outlasted its budget, and is killed", self.number)
+            process.send_signal(signal.SIGKILL)
+
+    async def _give_up_on(self, process: WorkerProcess) -> None:
+        fault = f"was not running after {self._settings.start_timeout:g}s: {self.progress}"
+        if self.is_running:
+            fault = f"has been blocked, or not live, for {self._settings.stall_timeout:g}s"
+        has_stacks = self.has_called_run
+        if has_stacks:
+            logger.warning("worker %d %s; its stacks follow", self.number, one_line(fault))
+            process.send_signal(STACKS)
+            self.link.tell(type="stalled")
+        self.dismiss(fault=fault)
+        self._peers.on_change()
+        await trio.sleep(TIME_TO_PRINT if has_stacks else 0)
+
+    def _tell_to_stop(self) -> None:
+        self._patience.reset(self.time_to_stop)
+        if self.has_called_run:
+            self.link.tell(type="stop" if self._is_last else "replaced")
+
+    # What it says
+
+    async def _listen(self, process: WorkerProcess) -> None:
+        try:
+            while (message := await self.link.receive(process.wire)) is not None:
+                await self._heed(message, process)
+        except (BadMessage, KeyError, TypeError, ValueError) as error:
+            self.dismiss(fault=f"cannot run under this master: {error}")
+            self._peers.on_change()
+        self.link.close()
+        self._has_hung_up.set()
+
+    async def _heed(self, message: Message, process: WorkerProcess) -> None:
+        peers, shared = self._peers, self._peers.shared
         match message.get("type"):
-            case "hello":
-                await self._welcome(message)
+            case "hello" if self._move(WorkerCue.HELLO):
+                self._welcome(message, process)
             case "borrow":
                 await self._lend(message)
             case "give_back":
-                self._borrowed.discard(message["key"])
-                await worker_set.shared.take_back(self._user, only=message["key"])
+                await shared.take_back(self, peers, only=message["key"])
             case "poll":
-                worker_set.shared.traffic.note_poll(now)
+                shared.traffic.note_poll(trio.current_time())
             case "traffic":
-                silence = worker_set.shared.silence_needed if worker_set.is_last else 0
-                await self._tell(type="answer", id=message["id"], silence=silence)
+                silence = shared.silence_needed if self._is_last else 0
+                self.link.tell(type="answer", id=message["id"], silence=silence)
             case "progress":
                 self.progress = str(message["text"]) or self.progress
-            case "running" if not self._was_running and not self.is_stopping:
-                self.is_running = self._was_running = True
-                self._watching.deadline = now + worker_set.settings.stall_timeout
-                await worker_set.shared.take_back(self._user, keep=self._borrowed)
-                await worker_set.review()
-                self._task_status.started()
-            case "beat":
-                self._watching.deadline = now + worker_set.settings.stall_timeout
-            case "stopping":
-                self.is_running, self.progress = False, "it is stopping"
-                self._watching.deadline = now + self._budget + _KILL_AFTER_BUDGET
-                await worker_set.review()
+            case "running" if self._move(WorkerCue.RUNNING):
+                self._patience.reset(self._settings.stall_timeout)
+                peers.on_change()
+                await shared.take_back((peers, self.number))  # what was kept for it
+            case "beat" if self.is_running:
+                self._patience.reset(self._settings.stall_timeout)
+            case "recycle":
+                self.wear = str(message["why"])
+                peers.on_change()
+            case "stopping" if self._move(WorkerCue.STOPPING) or self.phase is WorkerPhase.STOPPING:
+                self.progress, self.is_in_service = "it is stopping", False
+                self._patience.reset(self._budget + _KILL_AFTER_BUDGET)
+                peers.on_change()
             case "stopped":
                 self.farewell = message
-            case "answer":
-                self.questions.take_answer(message)
 
-    async def _welcome(self, hello: Message) -> None:
+    def _welcome(self, hello: Message, process: WorkerProcess) -> None:
         self._budget = inf if hello.get("budget") is None else float(hello["budget"])
-        self.has_called_run, self.progress = True, "its services are starting"
-        self._is_accepting = self._set.should_accept(self)
-        await self._tell(
-            [self._set.counts.fileno],
+        self._was_in_service = self.is_in_service
+        self.link.tell(
+            self._peers.counts.descriptors_for(self.number),
             type="welcome",
-            in_service=self._is_accepting,
-            beat_every=min(self._set.settings.stall_timeout / 4, 1),
-            stderr_inode=self._stderr_inode,
+            in_service=self.is_in_service,
+            beat_every=self._settings.beat_every,
+            stderr_inode=process.stderr_inode,
+            recycles=True,
         )
+        if self.phase is WorkerPhase.DISMISSED:
+            self._tell_to_stop()
+        else:
+            self.progress = "its services are starting"
 
     async def _lend(self, request: Message) -> None:
+        users = [self, self._peers] if request.get("for_set") else [self]
         try:
-            key, fds = await self._set.shared.lend(self._user, request)
+            key, fds = await self._peers.shared.lend(users, request)
         except (OSError, RuntimeError) as error:
             why = getattr(error, "strerror", None) or str(error)
-            await self._tell(type="answer", id=request["id"], error=why)
+            self.link.tell(type="answer", id=request["id"], error=why)
         else:
-            self._borrowed.add(key)
-            await self._tell(fds, type="answer", id=request["id"], key=key)
-
-    async def _relay(self, output: trio.lowlevel.FdStream) -> None:
-        """Pass on what it writes to stderr before it calls `run`, and remember the end of that."""
-        rest = b""
-        async for chunk in output:
-            *lines, rest = (rest + chunk).split(b"\n")
-            if len(rest) > 2**16:
-                lines, rest = [*lines, rest], b""
-            self._pass_on(lines)
-        self._pass_on([rest] if rest else [])
-
-    def _pass_on(self, lines: list[bytes]) -> None:
-        for line in lines:
-            text = line.decode(errors="backslashreplace").rstrip("\r")
-            self._early_output.append(text)
-            with suppress(OSError):
-                print(f"worker {self.number}: {one_line(text)}", file=sys.stderr, flush=True)
+            self.link.tell(fds, type="answer", id=request["id"], key=key)

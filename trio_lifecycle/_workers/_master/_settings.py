@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from math import inf
 
 logger = logging.getLogger("trio_lifecycle_master")
 
@@ -13,11 +14,20 @@ class Settings:
     workers: int
     start_timeout: float
     stall_timeout: float
+    probation: float
+    #: In bytes.
+    max_memory: float = inf
+    watches: bool = False
+    logs_json: bool = False
+
+    @property
+    def beat_every(self) -> float:
+        return min(self.stall_timeout / 4, 1)
 
 
 class WorkerFailed(Exception):
     """A worker has ended, or could not start. The message is all that the user needs."""
 
 
-class WorkerLost(WorkerFailed):
-    """That has happened in a set that is in service, so the worker is replaced."""
+def count_workers(count: int) -> str:
+    return f"{count} worker" + "s" * (count != 1)

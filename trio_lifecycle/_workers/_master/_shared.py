@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -23,10 +24,15 @@ class _Item:
 
 
 class Shared:
-    """Opens each thing once, and keeps it while any user has it."""
+    """Opens each thing once, and keeps it while any user has it.
 
-    def __init__(self, controls: Group, make_control: Callable[[str, str], Service[Any]]) -> None:
-        self._controls = controls
+    A user is a worker, or stands for one that is to come.
+    """
+
+    #: The group in which the control sockets run.
+    controls: Group
+
+    def __init__(self, make_control: Callable[[str, str], Service[Any]]) -> None:
         self._make_control = make_control
         self._items: dict[str, _Item] = {}
         self._lock = trio.Lock()
@@ -35,7 +41,7 @@ class Shared:
         #: After SIGTERM to the master, how long a worker must have had no request before it stops.
         self.silence_needed = 0.0
 
-    async def lend(self, user: object, request: Message) -> tuple[str, list[int]]:
+    async def lend(self, users: Collection[object], request: Message) -> tuple[str, list[int]]:
         """Return the key of what was asked for, and its descriptors."""
         async with self._lock:
             with trio.CancelScope(shield=True):
@@ -46,31 +52,31 @@ class Shared:
                     known = {each.name for each in fields(Address)}
                     address = Address(**{k: v for k, v in request["address"].items() if k in known})
                     key = _key(address, request["asker"])
-                    item = self._items.get(key) or await self._listen(address, user)
+                    item = self._items.get(key) or await self._listen(address, users)
             self._items[key] = item
-            item.users.add(user)
+            item.users.update(users)
             return key, [endpoint.socket.fileno() for endpoint in item.endpoints]
 
-    async def take_back(
-        self, user: object, *, only: str | None = None, keep: Container[str] = ()
-    ) -> None:
-        """Close what nobody else uses of all that `user` has, but for the keys in `keep`."""
+    def hand_over(self, user: object, heir: object) -> None:
+        for item in self._items.values():
+            if user in item.users:
+                item.users.remove(user)
+                item.users.add(heir)
+
+    async def take_back(self, *users: object, only: str | None = None) -> None:
+        """Close what nobody else uses, of all that these have, or of the one with this key."""
         with trio.CancelScope(shield=True):
             async with self._lock:
                 for key, item in list(self._items.items()):
-                    if only in (None, key) and key not in keep:
-                        item.users.discard(user)
+                    if only in (None, key):
+                        item.users.difference_update(users)
                     if not item.users:
                         del self._items[key]
                         await item.close()
 
-    async def _listen(self, address: Address, user: object) -> _Item:
-        held = [
-            endpoint
-            for item in self._items.values()
-            if user in item.users
-            for endpoint in item.endpoints
-        ]
+    async def _listen(self, address: Address, users: Collection[object]) -> _Item:
+        theirs = (item for item in self._items.values() if not item.users.isdisjoint(users))
+        held = [endpoint for item in theirs for endpoint in item.endpoints]
         endpoints = await obtain(address, held, "")
 
         async def close() -> None:
@@ -83,13 +89,13 @@ class Shared:
         path: str = request["control"]
         # A socket's path has a limit, which a relative one is less likely to reach.
         label: str = request.get("label", path)
-        await self._controls.add(
-            self._make_control(label if os.path.abspath(label) == path else path, key)
-        )
+        with suppress(FileNotFoundError):  # our working directory was that of an old release
+            path = label if os.path.abspath(label) == path else path
+        await self.controls.add(self._make_control(path, key))
 
         async def close() -> None:
             try:
-                await self._controls.remove(key)
+                await self.controls.remove(key)
             except RuntimeError:  # the master is stopping, and it must answer until the end
                 return
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hypercorn import Config
 
+from ... import current_worker
 from .._common import AsgiApp
 from .._listen import STALLED, UNSENT, Server
 
@@ -26,6 +27,9 @@ class AppRun:
         if config.max_requests is not None:
             jitter = random.randint(0, config.max_requests_jitter)
             self._requests_left = config.max_requests + jitter
+        self._worker = current_worker() if is_main else None
+        #: With this many requests left, it is time to start the worker that will take over.
+        self._near_the_end = (config.max_requests or 0) // 10
 
     @property
     def is_closing(self) -> bool:
@@ -34,6 +38,9 @@ class AppRun:
         return server.context.shutting_down or server.token.cancelled or self._requests_left < 0
 
     def count_request(self) -> None:
+        is_near = self._requests_left == self._near_the_end
+        if is_near and self._worker and self._worker.recycle("its server nears max_requests"):
+            self._requests_left = inf  # it serves on until that one is running
         if self._requests_left == 0 and not self.is_closing:
             self._reach_max_requests()
         self._requests_left -= 1

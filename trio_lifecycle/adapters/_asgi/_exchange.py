@@ -94,7 +94,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def drain(self) -> None:
-        """The server's turn has come."""
+        """The server's turn has come, or its worker is out of service."""
 
     async def run(self) -> None:
         app_run = self._app_run
@@ -193,6 +193,7 @@ class Request(Exchange):
 
     _is_whole = False  # the client has sent all of it
     _is_streaming = False  # an event stream has begun, and not ended
+    _is_leaving = False
     _was_ended = False  # by us
     _heard_the_end = False
     _received = 0
@@ -244,16 +245,17 @@ class Request(Exchange):
     async def _start_response(self, message: Message) -> None:
         headers = list(message.get("headers", ()))
         # Hypercorn also closes a connection whose request it has not read to the end.
-        if self._is_http1 and (self._app_run.is_closing or not self._is_whole):
+        if self._is_http1 and (self._is_leaving or self._app_run.is_closing or not self._is_whole):
             headers = [each for each in headers if bytes(each[0]).lower() != _CLOSE[0]] + [_CLOSE]
         await super().send({**message, "headers": headers})
         # The client of a GET reconnects. Any other would take the part for the whole.
         if self._scope["method"] in ("GET", "HEAD") and _is_event_stream(headers):
             self._is_streaming = True
-            if self._app_run.server.draining.is_set():
+            if self._is_leaving or self._app_run.server.draining.is_set():
                 self.drain()
 
     def drain(self) -> None:
+        self._is_leaving = True
         if self._is_streaming:
             self._in_background(self._end_stream)
 

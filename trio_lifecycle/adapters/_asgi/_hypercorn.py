@@ -7,6 +7,7 @@ versions, and `tests/adapters/test_hypercorn_names.py` says what has moved when 
 from __future__ import annotations
 
 import copy
+import logging
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +30,7 @@ from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.statsd import StatsdLogger
 from hypercorn.trio.worker_context import WorkerContext
 
+from ... import current_worker
 from ..._base._log import logger as our_logger
 from .._listen import STALLED, UNSENT, Wait
 from ._exchange import Exchange, Request
@@ -570,6 +572,10 @@ def logging_for(config: Config) -> Iterator[None]:
     was_disabled = our_logger.disabled
     logger = config.log
     our_logger.disabled = was_disabled
+    if (worker := current_worker()) is not None:
+        for name in "access_logger", "error_logger":
+            if isinstance(found := getattr(logger, name, None), logging.Logger):
+                worker.reopen_files_of(found)
     try:
         yield
     finally:

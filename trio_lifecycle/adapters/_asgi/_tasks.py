@@ -22,7 +22,7 @@ class Tasks:
         self.app_run = app_run
         self.exchanges: set[Exchange] = set()
         self._chores: set[trio.CancelScope] = set()
-        self._has_ended = False
+        self._has_ended = self._is_draining = False
 
     def start_exchange(self, scope: Message, reply: Reply, *, is_http1: bool) -> Exchange:
         kind = Request if scope["type"] == "http" else WebSocket
@@ -30,6 +30,8 @@ class Tasks:
         self.exchanges.add(exchange)
         self.nursery.start_soon(self._run_exchange, exchange, name="request")
         self.app_run.count_request()
+        if self._is_draining:
+            exchange.drain()
         return exchange
 
     def start_chore(self, fn: Callable[..., Awaitable[object]], *args: object) -> trio.CancelScope:
@@ -40,6 +42,7 @@ class Tasks:
         return scope
 
     def drain(self) -> None:
+        self._is_draining = True
         for exchange in self.exchanges:
             exchange.drain()
 

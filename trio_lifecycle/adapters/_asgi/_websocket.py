@@ -98,7 +98,9 @@ class WebSocket(Exchange):
             await trio.sleep(_POLL)
         began = trio.current_time()
         # A client that sends faster than the handler reads would otherwise use the whole turn.
-        with trio.move_on_at(began + (self._app_run.server.deadline - began) / 2):
+        server = self._app_run.server
+        left = server.deadline - began if server.draining.is_set() else server.context.stop_timeout
+        with trio.move_on_after(max(left, 0) / 2):
             await trio.sleep(_POLL)  # for what is in the socket to reach the inbox
             while self.is_running and self._last_message is None:
                 may_read = self._last_read_at > -inf or trio.current_time() < began + PUSHER_GRACE

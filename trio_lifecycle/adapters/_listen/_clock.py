@@ -14,6 +14,7 @@ class ClientClock:
     def __init__(self) -> None:
         self._lost = 0.0
         self._due = inf
+        self._ticking = trio.CancelScope()
 
     def now(self) -> float:
         return min(trio.current_time(), self._due) - self._lost
@@ -31,17 +32,22 @@ class ClientClock:
         while not self.has_reached(moment):  # noqa: ASYNC110
             await trio.sleep_until(self.to_trio(moment))
 
-    def start(self, nursery: trio.Nursery, tick: float) -> trio.CancelScope:
+    def start(self, nursery: trio.Nursery, tick: float) -> None:
         """Begin to leave out delays. Each may still cost a client one tick."""
-        scope = trio.CancelScope()
-        self._due = trio.current_time() + tick
-        nursery.start_soon(self._keep_ticking, scope, tick, name="clock")
-        return scope
+        self.stop()
+        self._ticking, self._due = trio.CancelScope(), trio.current_time() + tick
+        nursery.start_soon(self._keep_ticking, self._ticking, tick, name="clock")
+
+    def stop(self) -> None:
+        self._ticking.cancel()
+        self._lost += max(trio.current_time() - self._due, 0)
+        self._due = inf
 
     async def _keep_ticking(self, scope: trio.CancelScope, tick: float) -> None:
         with scope:
             while True:
                 await trio.sleep_until(self._due)
+                await trio.lowlevel.checkpoint_if_cancelled()  # `stop` may have come since it woke
                 now = trio.current_time()
                 self._lost += now - self._due
                 self._due = now + tick

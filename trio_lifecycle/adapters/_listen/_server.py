@@ -13,6 +13,7 @@ from trio.lowlevel import RunVar
 
 from ... import Options, Service, StopToken, Worker, current_controller, current_service
 from ..._base import _forks
+from .._common import until_worker_is_taken_out
 from ._activation import activated
 from ._clock import ClientClock
 from ._complaints import Complaints
@@ -76,10 +77,10 @@ class Server:
         self.linger = _LINGER
         #: Lingers are measured on this.
         self.clock = ClientClock()
-        self._ticking = trio.CancelScope()
         #: When the connections that are left get cancelled.
         self.deadline = inf
         self._connections: set[Connection] = set()
+        self._datagram_sockets: set[Connection] = set()
         self._all_gone = trio.lowlevel.ParkingLot()
         self._retiring = trio.CancelScope()
         self._retires = False
@@ -135,7 +136,7 @@ class Server:
                     self._begin_draining(time_to_keep)
                     await self._see_clients_off(listener_set)
                 finally:
-                    self._ticking.cancel()
+                    self.clock.stop()
                     if self._watching is not None:
                         self._watching.cancel()
                     for connection in self._connections:
@@ -149,7 +150,20 @@ class Server:
             async with trio.open_nursery() as nursery:
                 for listener in listener_set.listeners:
                     nursery.start_soon(self._accept_until_relieved, listener)
-                await trio.sleep_forever()
+                while True:
+                    await until_worker_is_taken_out(self.context)
+                    await self._wait_in_reserve()
+
+    async def _wait_in_reserve(self) -> None:
+        """See the present clients off, so that they go to the workers that are in service."""
+        self._start_clock()
+        clients = list(self._connections - self._datagram_sockets)
+        self._nursery.start_soon(self._tell_connections, clients, name="draining")
+        await self.context.until_in_service()
+        self.clock.stop()
+
+    def _start_clock(self) -> None:
+        self.clock.start(self._nursery, max(self.linger / _TICKS_IN_A_LINGER, _SHORTEST_TICK))
 
     async def _accept_until_relieved(self, listener: Listener) -> None:
         listener.acceptor.cancel()  # the run that we replace may have to wait for its turn
@@ -193,8 +207,7 @@ class Server:
         self.linger = min(_LINGER, left / 4)
         self.deadline = now + left - time_to_keep(left)
         self._nursery.cancel_scope.deadline = self.deadline
-        tick = max(self.linger / _TICKS_IN_A_LINGER, _SHORTEST_TICK)
-        self._ticking = self.clock.start(self._nursery, tick)
+        self._start_clock()
         self.draining.set()
         self._stalls.hurry(inf)
         self._nursery.start_soon(self._tell_connections, list(self._connections), name="draining")
@@ -304,6 +317,8 @@ class Server:
     def _admit(self, endpoint: Endpoint, sock: socket.socket) -> None:
         connection = self._connect(endpoint, trio.socket.from_stdlib_socket(sock))
         self._connections.add(connection)
+        if sock is endpoint.socket:
+            self._datagram_sockets.add(connection)
         if self._watching is None:
             self._watching = trio.CancelScope()
             self._nursery.start_soon(self._watch_for_stalls, self._watching, name="stalls")
