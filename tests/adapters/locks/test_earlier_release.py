@@ -1,33 +1,20 @@
 """A holder of version 0.1 and one of this exclude each other, and hand over to each other."""
 
-import shutil
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
+from ...earlier import unpack_earlier
 from ...program.scripts import linux_only
 from ...redis_server import needs_redis
-from .contest import FOREVER, PATIENCE, ask, microseconds
+from .contest import FOREVER, ask, microseconds
 
 pytestmark = [linux_only, pytest.mark.timeout(180)]
-
-RELEASE = "b624f42"
 
 
 @pytest.fixture
 def earlier(tmp_path):
-    """A folder with the library as it was released."""
-    git = ["git", "-C", Path(__file__).parents[3]]
-    find = [*git, "cat-file", "-e", RELEASE]
-    if not shutil.which("git") or subprocess.run(find, timeout=PATIENCE).returncode:
-        pytest.skip("the git history is not here")
-    archive = [*git, "archive", RELEASE, "trio_lifecycle"]
-    files = subprocess.check_output(archive, timeout=PATIENCE)
-    (folder := tmp_path / "earlier").mkdir()
-    subprocess.run(["tar", "-x"], input=files, cwd=folder, check=True, timeout=PATIENCE)
-    return folder
+    return unpack_earlier(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["file", pytest.param("redis", marks=needs_redis)])
