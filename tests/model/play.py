@@ -19,6 +19,9 @@ from .changes import cases as changing_cases
 from .changes import features
 from .changes import rules as changing_rules
 from .changes.stage import Stage as ChangingStage
+from .master import cases as master_cases
+from .master import rules as master_rules
+from .master.stage import Stage as MasterStage
 from .shrink import shrink
 from .stage import Stage
 from .work import cases as work_cases
@@ -33,12 +36,14 @@ GENERATORS = {
     "fixed": cases.generate,
     "changing": features.generate,
     "work": work_cases.generate,
+    "master": master_cases.generate,
 }
 # For each type of case: its stage, its rules, and the lowest level of the log that its stage reads.
 KINDS = {
     cases.Case: (Stage, rules, None),
     changing_cases.Program: (ChangingStage, changing_rules, logging.INFO),
     work_cases.Program: (WorkStage, work_rules, logging.WARNING),
+    master_cases.Program: (MasterStage, master_rules, None),
 }
 
 

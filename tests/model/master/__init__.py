@@ -1,0 +1,1 @@
+"""The master of `serve`, on the mock clock, with workers that act out scripts."""
