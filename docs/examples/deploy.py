@@ -1,6 +1,9 @@
-"""Run orders.py on two workers under load, and deploy three good releases and a broken one."""
+"""Run orders.py on two workers under load, and deploy three good releases and two bad."""
 
+import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +15,8 @@ from demo import Orders, load, wait_until
 
 COMMAND = [sys.executable, "-m", "trio_lifecycle"]
 FIRST, *GOOD = "v1", "v2", "v3", "v4"
-BROKEN = "broken"
+# The first cannot start. The second starts, and then its job under a leader fails at once.
+BROKEN, FAULTY = "broken", "faulty"
 ORDERS, ORDERS_BETWEEN_DEPLOYS = 5000, 500
 PATIENCE = 120  # This is in seconds, and allows for a very busy machine.
 
@@ -51,8 +55,8 @@ class Workers(Orders):
             self.process = subprocess.Popen(command, env=self.env, stderr=log)
         wait_until(self.is_ready, "the workers to be ready", PATIENCE)
 
-    def ask(self, what):
-        command = [*COMMAND, what, self.control, "--timeout", str(PATIENCE)]
+    def ask(self, what, *options):
+        command = [*COMMAND, what, self.control, "--timeout", str(PATIENCE), *options]
         return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
     def is_ready(self):
@@ -67,6 +71,20 @@ class Workers(Orders):
         print(f"deploy of {name}: reload exits {result.returncode} after {took:.2f}s")
         print(result.stderr + result.stdout, flush=True)
         return result
+
+    def leads(self, name):
+        return (self.folder / "leader").read_text() == name
+
+    def kill_a_worker(self):
+        """Return the release of its replacement."""
+
+        def first_worker():
+            return json.loads(self.ask("status", "--json").stdout)["workers"][0]
+
+        os.kill(pid := first_worker()["pid"], signal.SIGKILL)
+        wait_until(lambda: first_worker()["pid"] not in (pid, None), "a replacement", PATIENCE)
+        wait_until(self.is_ready, "the replacement to be ready", PATIENCE)
+        return Path(first_worker()["release"]).name
 
     def terminate(self):
         self.process.terminate()
@@ -95,24 +113,30 @@ def demonstrate_deploys():
 
                 results, serving = [], []
                 take_orders()
-                for name in *GOOD, BROKEN:
+                for name in *GOOD, BROKEN, FAULTY:
                     results.append(service.deploy(name))
-                    take_orders(ORDERS if name == BROKEN else 0)
+                    take_orders(ORDERS if name == FAULTY else 0)
                     serving.append(release_of(acknowledged[-1]))
+                wait_until(lambda: service.leads(GOOD[-1]), "the old release to lead", PATIENCE)
+            # A queue in memory does not survive SIGKILL, so it must be empty first.
+            wait_until(lambda: service.stored() >= set(acknowledged), "the queues", PATIENCE)
+            replacement = service.kill_a_worker()
             status = service.terminate()
         except Exception as error:
             error.add_note(service.log.read_text() if service.process else "")
             raise
         stored, log = service.stored(), service.log.read_text()
-    *good, bad = results
+    *good, broken, faulty = results
     missing, unacknowledged = set(acknowledged) - stored, stored - set(acknowledged)
     answers = Counter(map(release_of, acknowledged))
     is_good = (
         not (failures or missing or unacknowledged or answers[BROKEN])
         and all(result.returncode == 0 for result in good)
-        and bad.returncode == 1
-        and "this release is broken" in bad.stderr
-        and serving == [*GOOD, GOOD[-1]]
+        and (broken.returncode, faulty.returncode) == (1, 1)
+        and "this release is broken" in broken.stderr
+        and "a bug under its leader" in faulty.stderr
+        and serving == [*GOOD, GOOD[-1], GOOD[-1]]
+        and replacement == GOOD[-1]
         and status == 0
     )
     # The workers' lines are many, and matter only when something has gone wrong.
@@ -123,5 +147,6 @@ def demonstrate_deploys():
         print(f"  {count} of {failure}")
     print(f"stored {len(stored)}, missing {len(missing)}, unacknowledged {len(unacknowledged)}")
     print(f"serving after each deploy: {', '.join(serving)}")
+    print(f"{GOOD[-1]} leads again, and the replacement of a killed worker runs {replacement}")
     print(f"exit status {status}\n")
     return is_good

@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 import trio_lifecycle as tl
-from trio_lifecycle.adapters import asgi_server, probe_server, systemd
+from trio_lifecycle.adapters import asgi_server, control_socket, probe_server, systemd
 
 enqueue, queue = trio.open_memory_channel(200)
 unsaved = []  # taken from the queue and not yet written: this outlives a crash of the worker
@@ -86,8 +86,10 @@ if __name__ == "__main__":
         if os.environ.get(name)
     }
     db = tl.resource(database, checks=[tl.Check(ping, interval=2)])
+    control = [control_socket(os.environ["CONTROL"])] if os.environ.get("CONTROL") else []
     tl.run(
         systemd(),
+        *control,
         probe_server(host=host, port=int(os.environ.get("PROBE_PORT", 8001))),
         db,
         tl.job(migrate, needs={"db": db}),

@@ -1,6 +1,5 @@
 """The main file of each release in deploy.py. It runs the orders.py beside it, with additions."""
 
-import os
 import runpy
 import secrets
 import uuid
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 import trio
 
 import trio_lifecycle as tl
-from trio_lifecycle.adapters import control_socket
+from trio_lifecycle.adapters import file_lock, leader
 
 FOLDER = Path(__file__).resolve().parent
 run = tl.run
@@ -21,10 +20,18 @@ async def fail(urls):
     raise RuntimeError(f"this release is broken, though it listens on {urls[0]}")
 
 
+async def tidy_up():
+    # Only the worker that leads gets here, and so only after the switch.
+    await trio.Path(FOLDER.parent / "leader").write_text(FOLDER.name)
+    if FOLDER.name == "faulty":
+        raise RuntimeError("this release has a bug under its leader")
+
+
 def run_with_additions(*services, **options):
     server = services[-1]
     faults = [tl.job(fail, needs={"urls": server})] if FOLDER.name == "broken" else []
-    run(control_socket(os.environ["CONTROL"]), *services, *faults, **options)
+    chores = leader(file_lock(FOLDER.parent / "lock"), tl.job(tidy_up))
+    run(*services, chores, *faults, **options)
 
 
 if __name__ == "__main__":

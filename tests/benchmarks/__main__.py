@@ -12,7 +12,17 @@ import trio
 import trio_lifecycle
 
 # Each is a module here, with a main() that prints its tables.
-TOPICS = ["services", "growth", "changes", "signals", "servers", "memory", "churn", "deploys"]
+TOPICS = [
+    "services",
+    "growth",
+    "changes",
+    "signals",
+    "servers",
+    "memory",
+    "churn",
+    "deploys",
+    "workers",
+]
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("topics", nargs="*", help=f"any of {', '.join(TOPICS)}; by default, all")

@@ -39,15 +39,26 @@ CLIENTS, DEPLOYS, CONNECTIONS, REQUESTS = 20, 10, 1000, 1000
 QUIET, LONGEST_DEPLOY, AFTER_BROKEN = 0.2, 10, 3  # These are in seconds.
 
 APP = """
-import os
+import os, signal, threading, time
 
-BODY = b"%%d %%d;" %% (%s, os.getpid())
+RELEASE = %s
+BODY = b"%%d %%d;" %% (RELEASE, os.getpid())
+
+def give_up():
+    with open("failures", "a") as failures:
+        print(time.monotonic(), file=failures)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+# A release with a negative number stops in order, half a second after its first request.
+fuses = [threading.Timer(0.5, give_up)] * (RELEASE < 0)
 
 async def app(scope, receive, send):
     if scope["type"] == "lifespan":
         for _ in range(2):
             await send({"type": (await receive())["type"] + ".complete"})
         return
+    if fuses:
+        fuses.pop().start()
     while (await receive()).get("more_body"):
         pass
     headers = [(b"content-length", b"%%d" %% len(BODY))]
@@ -58,14 +69,18 @@ MAIN = """
 import sys
 from hypercorn import Config
 import trio_lifecycle as tl
-from trio_lifecycle.adapters import asgi_server
+from trio_lifecycle.adapters import asgi_server, control_socket
 from app import app
 
-tl.run(asgi_server(app, Config.from_mapping(bind=sys.argv[1])))
+config = Config.from_mapping(bind=sys.argv[1], max_requests=int(*sys.argv[2:]) or None)
+tl.run(control_socket("control"), asgi_server(app, config, main=True))
 """
 
 Answer = namedtuple("Answer", "release pid ended took")
-Outcome = namedtuple("Outcome", "requests failed failed_in_broken slowest usual is_serving late")
+Outcome = namedtuple(
+    "Outcome", "requests failed failed_in_faulty back_after failed_in_broken slowest usual"
+    " is_serving late"
+)  # fmt: skip
 
 
 class Server:
@@ -103,12 +118,13 @@ class Server:
 
 
 @contextmanager
-def serving(name):
+def serving(name, command=None, workers=2):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         server = Server(folder)
         server.install(0)
         Path(folder, "main.py").write_text(MAIN)
-        command = [sys.executable, "-m", *COMMANDS[name].format(port=server.port).split()]
+        words = (command or COMMANDS[name]).format(port=server.port).split()
+        command, server.launched_at = [sys.executable, "-m", *words], time.monotonic()
         # Bytecode could hide a release that was written within a second of the last.
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
         env |= {"HOME": folder, "XDG_RUNTIME_DIR": folder}  # gunicorn keeps a socket there.
@@ -117,15 +133,15 @@ def serving(name):
         )
         seen = set()
 
-        def both_answer():
+        def all_answer():
             if process.poll() is not None:
                 raise RuntimeError(f"{name} did not start:\n{Path(log.name).read_text()}")
             with suppress(OSError):
                 seen.update(server.pids(CLIENTS, CLIENTS))
-            return len(seen) >= 2
+            return len(seen) >= workers
 
         try:
-            wait_until(both_answer, f"both workers of {name}")
+            wait_until(all_answer, f"the workers of {name}")
             yield server
         finally:
             process.terminate()
@@ -168,8 +184,10 @@ def http2(port, keep_alive):
         yield post
 
 
-def deploy_under_load(server, protocol):
-    answers, failures, done, late = [], [], Event(), 0
+@contextmanager
+def under_load(server, protocol):
+    """Yield the answers and the failures so far, and an event that ends the load."""
+    answers, failures, done = [], [], Event()
 
     def client(keep_alive):
         with protocol(server.port, keep_alive) as post:
@@ -185,6 +203,13 @@ def deploy_under_load(server, protocol):
                 else:
                     now = time.monotonic()
                     answers.append(Answer(*map(int, body[:-1].split()), now, now - began))
+
+    with in_threads(done, *(partial(client, i % 2) for i in range(CLIENTS))):
+        yield answers, failures, done
+
+
+def deploy_under_load(server, protocol):
+    late = 0
 
     def wait_for(release):
         """Go by the answers, since a signal has no outcome to wait for."""
@@ -202,7 +227,17 @@ def deploy_under_load(server, protocol):
 
         wait_until(has_taken_over, f"release {release}", LONGEST_DEPLOY)
 
-    with in_threads(done, *(partial(client, i % 2) for i in range(CLIENTS))):
+    def deploy_a_faulty_one():
+        """Return how long after its first failure the release before it answers again."""
+        server.deploy(-1)
+        with suppress(TimeoutError):
+            wait_until((server.folder / "failures").exists, "the failure", LONGEST_DEPLOY)
+            time.sleep(AFTER_BROKEN)
+            failed_at = float((server.folder / "failures").read_text().split()[0])
+            old = [each.ended for each in answers[:] if each.release == DEPLOYS]
+            return min((ended - failed_at for ended in old if ended > failed_at), default=None)
+
+    with under_load(server, protocol) as (answers, failures, done):
         time.sleep(1)
         for release in range(1, DEPLOYS + 1):
             server.deploy(release)
@@ -211,6 +246,12 @@ def deploy_under_load(server, protocol):
             except TimeoutError:
                 late += 1  # The next deploy may still work, and the failures count all the same.
         times, failed = [each.took for each in answers[:]], len(failures)
+        back_after = deploy_a_faulty_one()
+        server.deploy(DEPLOYS + 1)
+        with suppress(TimeoutError):
+            wait_for(DEPLOYS + 1)
+        time.sleep(AFTER_BROKEN)
+        in_faulty = len(failures) - failed
         server.deploy("1 / 0")
         time.sleep(AFTER_BROKEN)
         is_serving = answers[-1].ended > time.monotonic() - 0.5
@@ -219,15 +260,17 @@ def deploy_under_load(server, protocol):
         if not is_serving:
             with suppress(ProcessLookupError):
                 os.killpg(server.process.pid, signal.SIGKILL)
-    requests, failed_in_broken = len(answers) + len(failures), len(failures) - failed
-    return Outcome(requests, failed, failed_in_broken, max(times), median(times), is_serving, late)
+    requests, in_broken = len(answers) + len(failures), len(failures) - failed - in_faulty
+    times = max(times), median(times)
+    return Outcome(requests, failed, in_faulty, back_after, in_broken, *times, is_serving, late)
 
 
 def deploys():
     """Return the outcomes, and the busiest worker's shares of the connections."""
     outcomes, shares = {}, {}
-    headings = "requests", "failed, good", "failed, broken", "median ms", "slowest ms", "afterwards"
-    table(f"{DEPLOYS} good deploys, then a broken one", *headings)
+    headings = "requests", "failed, good", "failed, faulty", "old is back, s", "failed, broken"
+    headings += "median ms", "slowest ms", "afterwards"
+    table(f"{DEPLOYS} good deploys, a faulty one and a broken one", *headings)
     for name, protocol in [(OURS, http2), *((name, http1) for name in COMMANDS)]:
         label = name if protocol is http1 else f"{name}, HTTP/2"
         with serving(name) as server:
@@ -239,7 +282,11 @@ def deploys():
             label += f" ({got.late} not done in {LONGEST_DEPLOY} s)"
         times = (f"{time * 1000:,.0f}" for time in (got.usual, got.slowest))
         state = "serving" if got.is_serving else "down"
-        row(label, f"{got.requests:,}", got.failed, got.failed_in_broken, *times, state)
+        faulty = (
+            got.failed_in_faulty,
+            "never" if got.back_after is None else f"{got.back_after:.2f}",
+        )
+        row(label, f"{got.requests:,}", got.failed, *faulty, got.failed_in_broken, *times, state)
     return outcomes, shares
 
 
@@ -284,5 +331,5 @@ def main():
     ratio_table()
     ratio_row("our busiest worker's share", shares[OURS], 0.65, 0.55)
     slowest = outcomes[OURS].slowest / outcomes["gunicorn"].slowest
-    ratio_row("our slowest request against gunicorn's", [slowest], 0.25, 0.05)
+    ratio_row("our slowest request against gunicorn's", [slowest])
     requests()

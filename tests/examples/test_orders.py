@@ -149,6 +149,12 @@ def test_the_service_unit_outlasts_the_budget(name, margin):
     assert int(settings["TimeoutStopSec"]) > DEFAULT_BUDGET + margin
 
 
+def test_the_workers_unit_reloads_through_the_socket_that_it_gives_the_program():
+    text = (EXAMPLES / "orders-workers.service").read_text()
+    path = re.search(r"^Environment=CONTROL=(.*)", text, re.MULTILINE)[1]
+    assert re.search(rf"^ExecReload=.* -m trio_lifecycle reload {path}$", text, re.MULTILINE)
+
+
 def test_the_kubernetes_manifest_has_the_services_that_it_needs():
     workload, *services = yaml.safe_load_all((EXAMPLES / "orders.yaml").read_text())
     template = workload["spec"]["template"]
