@@ -59,6 +59,8 @@ CHILDREN_UNMEASURED = (
     "tests/adapters/locks/test_redis_forgets.py",
     "tests/command/test_drain_delay.py",
     "tests/command/test_socket_files.py",
+    "::test_a_master_deploys_workers_of_the_other_release",
+    "::test_a_deploy_follows_the_link_and_a_replacement_does_not[by",
     "::test_sighups_during_a_deploy_share_one_more",
     "::test_an_old_workers_death_does_not_harm_the_deploy",
     "::test_a_new_workers_death_fails_the_deploy",

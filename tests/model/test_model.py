@@ -6,6 +6,7 @@ import pytest
 from .cases import Case, Script, generate
 from .changes.cases import Call, Program
 from .changes.found import FOUND
+from .master import cases as master_cases
 from .play import FAST_PATH, GENERATORS, TRANSITIONS, counting, play, play_seed, summary
 from .rare import RARE
 from .shrink import shrink
@@ -41,6 +42,12 @@ def test_what_once_broke_a_rule_keeps_them_all(name):
 @pytest.mark.parametrize("name", FOUND_IN_WORK, ids=lambda name: name.replace(" ", "_"))
 def test_what_once_lost_or_miscounted_work_no_longer_does(name):
     play(FOUND_IN_WORK[name])
+
+
+@pytest.mark.parametrize("steps", range(12))
+def test_a_pause_of_the_master_at_any_step_of_a_launch_fails_no_deploy(steps):
+    calls = master_cases.Call("reload", 1), master_cases.Call("pause", 1, steps)
+    play(master_cases.Program(calls=calls))
 
 
 @pytest.mark.parametrize("hang_time", [0, 50])

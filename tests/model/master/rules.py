@@ -97,7 +97,9 @@ def every_loss_reaches_a_status(stage):
     for attempt in (each for each in stage.attempts if is_deployed(each) or is_scaled(each)):
         told = attempt.result["text"]
         assert attempt.result["ok"] == (", but " not in told)
-        assert attempt.result["ok"] or losers, "a command tells of no loss that there was not"
+        # Of one that is killed in its stop, the master cannot know that it had nothing to lose.
+        is_in_doubt = any(each.status == -signal.SIGKILL for each in stage.workers)
+        assert attempt.result["ok"] or losers or is_in_doubt, "it tells of no loss that was not"
     for worker in (each for each in losers if each.script.loses and not each.script.fault):
         if worker.told == "replaced" and worker.status == 1 and not stage.was_stopped_by_a_call:
             told = " ".join(each.result.get("text", "") for each in stage.attempts)

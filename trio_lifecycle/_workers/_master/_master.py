@@ -30,6 +30,7 @@ from ._worker_set import WorkerSet
 _SAME_SIGNAL_WITHIN = 0.5
 _PROGRESS_EVERY = 3.0
 _LOSSES_KEPT = 20
+_DEPLOYED = "deployed"
 _IS_STOPPING = "the master is stopping"
 
 
@@ -213,7 +214,7 @@ class Master(Commands):
                 self._deploys += 1
                 self._last_deploy = await self._deploy()
             outcome = self._last_deploy
-        if outcome["ok"]:
+        if outcome["text"].startswith(_DEPLOYED):  # any loss has had a line of its own
             logger.info("the deploy is done")
         else:
             logger.error("the deploy failed: %s", one_line(outcome["text"]))
@@ -229,7 +230,7 @@ class Master(Commands):
             rest = "no worker is running" if old is None else "the old workers go on"
             return {"ok": False, "text": f"{_why(error)}; {rest}"}
         losses = [f"old {loss}" for loss in old.losses] if old else []
-        return _done(f"deployed to {count_workers(self._count)}", losses)
+        return _done(f"{_DEPLOYED} to {count_workers(self._count)}", losses)
 
     async def scale(self, workers: int) -> CommandResult:
         async with self._changing:
