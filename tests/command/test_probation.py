@@ -184,3 +184,55 @@ def test_sigterm_on_probation_stops_both_sets(site):
         "version": 1, "type": "result", "ok": False, "text": "the master is stopping"
     }  # fmt: skip
     assert site.pids("closed") == site.pids("start")
+
+
+@pytest.mark.parametrize(("point", "passes"), [("lead", False), ("chore", True)])
+def test_a_service_under_a_leader_must_start_in_time_but_a_job_may_go_on(site, point, passes):
+    site.release("v1", led=True)
+    site.start("--probation", "0.1", "--start-timeout", "8", workers=1)
+    site.hold("v2", point)
+    site.release("v2", led=True)
+    result = site.begin("reload")()
+    site.let_go()
+    assert result["ok"] == passes, result
+    assert passes or "after 8s: 'leader/lead' is starting" in result["text"]
+    site.stop()
+
+
+def test_a_new_worker_that_does_not_answer_fails_it_long_before_it_counts_as_stalled(site):
+    site.release("v1")
+    site.start(*ENDLESS, "--stall-timeout", "600", workers=1)
+    pending = on_probation(site)
+    os.kill(ask(site.port()).pid, signal.SIGSTOP)
+    assert "has not said within 6s that it is ready" in pending()["text"]
+    site.stop()
+
+
+def test_an_old_leader_that_fails_as_it_gives_way_is_a_loss(site):
+    site.release("v1", led=True)
+    site.start(workers=1)
+    site.expect("leading")
+    site.fail("v1", "has-led")
+    site.release("v2", led=True)
+    result = site.begin("reload")()
+    site.send(signal.SIGTERM)
+    assert (result["ok"], site.finish()) == (False, 1)
+    assert result["text"].startswith("deployed")
+    assert "v1 is broken at has-led" in result["text"]
+
+
+def test_what_is_lost_in_a_deploy_that_is_undone_is_told_by_that_deploy_alone(site):
+    site.release("v1", led=True)
+    site.start(workers=1)
+    site.expect("leading")
+    site.mark("lose-v1-all-has-led")
+    site.fail("v2", "chore")
+    site.release("v2", led=True)
+    undone = site.begin("reload")()
+    [loss] = site.begin("status")()["status"]["losses"]
+    (site.folder / "lose-v1-all-has-led").unlink()
+    site.deploy("v3", led=True)
+    site.send(signal.SIGTERM)
+    assert site.finish() == 1
+    assert "'leader/lead' was cut short: an item is gone" in loss
+    assert undone["text"].endswith(f"the old workers go on, but old {loss}")

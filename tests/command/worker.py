@@ -121,10 +121,15 @@ def main():
             with stop_token.scope():
                 await trio.sleep(0.01 if jobs else POLL)
 
-    async def lead(stop_token):
+    async def lead(task_status, stop_token):
+        with stop_token.scope():
+            await reach("lead")
+        task_status.started()
         say("leading")
         await stop_token.wait()
-        say("has-led")
+        await reach("has-led")
+        if is_marked("lose", "has-led"):
+            stop_token.note_cut_short("an item is gone")
 
     async def chore():
         await reach("chore")

@@ -1,10 +1,11 @@
 """What a worker answers when its master asks how it is doing, in a deploy's probation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import trio
 
 from .._base._wire import Message
+from .._data._states import State
 from .._data._statistics import Fact
 from .._engine._controller import Controller
 from .._engine._health import NO_RESULT, why_unready
@@ -48,7 +49,18 @@ class Conduct:
         if with_readiness:  # an interval check may have yet to end its first probe
             reasons += [why for why in why_unready(self._app._lifecycle) if why.endswith(NO_RESULT)]
         unready = self._unready or self._why_unready()
-        return {"unready": unready, "delay": next(iter(reasons), None)}
+        delay, unstarted = next(iter(reasons), None), next(self._unstarted(), None)
+        return {"unready": unready, "delay": delay, "unstarted": unstarted}
+
+    def _unstarted(self) -> Iterator[str]:
+        """Yield what keeps a leader's services from starting, but for a job that is at its work."""
+        for prefix, subtree in self._app._lifecycle.tree():
+            if subtree.made_by is not None and subtree.state is State.STARTING:
+                for runner in subtree.entry_runners:
+                    is_at_work = runner.spec.kind == "job" and runner.entry.last_error is None
+                    has_begun = runner.run.started_at is not None
+                    if has_begun and runner.is_critical and not (runner.is_up or is_at_work):
+                        yield f"{prefix + runner.name!r} is {runner.entry.state.value}"
 
     def _why_unready(self) -> str | None:
         known = (text for text in why_unready(self._app._lifecycle) if not text.endswith(NO_RESULT))

@@ -1,11 +1,12 @@
-"""What a worker tells its master unasked: how far it has got, that it lives, and how it ended."""
+"""What a worker tells its master unasked: how far it has got, that it lives, and what it lost."""
 
 from collections.abc import Callable
 
 import trio
 
-from .._base._wire import Message
-from .._data._states import State, Trigger
+from .._data._loss import Loss
+from .._data._states import Ending, State, Trigger
+from .._data._statistics import Fact
 from .._engine._controller import Controller
 from ._commands import Commands, explain
 from ._link import Link
@@ -42,17 +43,38 @@ async def keep_telling(
         await link.flush()
 
 
-def farewell(app: Controller) -> Message:
-    report = app.report
-    assert report is not None
-    losses = [f"{loss.name!r} was cut short: {loss.why}" for loss in report._losses]
-    if (more := len(losses) - _LOSSES_NAMED) > 0:
-        losses[_LOSSES_NAMED:] = [f"and {more:,} more"]
-    return {
-        "type": "stopped",
-        "clean": report.clean,
-        "why": "; ".join(map(explain, report.errors)) or f"it stopped: {report.cause}",
-        "report": str(report),
-        "lost": "; ".join(losses),
-        "has_failed_unasked": report.cause.trigger is Trigger.FAILURE,
-    }
+class Losses:
+    """Tells the master of each loss once: as it happens, or in the farewell if it is stopping."""
+
+    def __init__(self, app: Controller, link: Link) -> None:
+        self._app, self._link = app, link
+        self._told: set[Loss] = set()
+
+    def note(self, fact: Fact) -> None:
+        if fact.kind in ("cut_short", "abandoned"):  # the report gets it later in this step
+            trio.lowlevel.current_trio_token().run_sync_soon(self._tell, idempotent=True)
+
+    def _tell(self) -> None:
+        if not self._app.token.cancelled and (text := self._take()):
+            self._link.tell(type="lost", text=text)
+
+    def _take(self) -> str:
+        losses = self._app._lifecycle.account.losses
+        new = [f"{x.name!r} was cut short: {x.why}" for x in losses if x not in self._told]
+        self._told = set(losses)
+        if (more := len(new) - _LOSSES_NAMED) > 0:
+            new[_LOSSES_NAMED:] = [f"and {more:,} more"]
+        return "; ".join(new)
+
+    def say_farewell(self) -> None:
+        report = self._app.report
+        assert report is not None
+        self._link.tell(
+            type="stopped",
+            clean=report.clean,
+            why="; ".join(map(explain, report.errors)) or f"it stopped: {report.cause}",
+            report=str(report),
+            lost=self._take(),
+            is_all_told=not report.clean and report.ending is not Ending.FAILED,
+            has_failed_unasked=report.cause.trigger is Trigger.FAILURE,
+        )

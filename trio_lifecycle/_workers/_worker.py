@@ -114,9 +114,10 @@ class Worker:
                 self._nursery.start_soon(self._listen, wire)
                 news = self._commands, self._link, welcome["beat_every"], self._publish
                 self._nursery.start_soon(_news.keep_telling, *news)
-                with self._app.watch(self._conduct.note):
+                losses = _news.Losses(self._app, self._link)
+                with self._app.watch(self._conduct.note), self._app.watch(losses.note):
                     status = await program()
-                self._link.tell(**_news.farewell(self._app))
+                losses.say_farewell()
                 with trio.move_on_after(_FAREWELL_WITHIN):
                     await self._link.flush()
                 self._nursery.cancel_scope.cancel()

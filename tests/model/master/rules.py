@@ -98,7 +98,11 @@ def every_loss_reaches_a_status(stage):
         told = attempt.result["text"]
         assert attempt.result["ok"] == (", but " not in told)
         # Of one that is killed in its stop, the master cannot know that it had nothing to lose.
-        is_in_doubt = any(each.status == -signal.SIGKILL for each in stage.workers)
+        # Nor of one that fails while it is out of service, and so may be giving up a lock.
+        is_in_doubt = any(
+            each.status == -signal.SIGKILL or (each.script.fault == "fails" and not each.is_put_in)
+            for each in stage.workers
+        )
         assert attempt.result["ok"] or losers or is_in_doubt, "it tells of no loss that was not"
     for worker in (each for each in losers if each.script.loses and not each.script.fault):
         if worker.told == "replaced" and worker.status == 1 and not stage.was_stopped_by_a_call:

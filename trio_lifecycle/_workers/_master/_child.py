@@ -36,6 +36,7 @@ class Peers:
     counts: Counts
     #: Called whenever one of them has moved, or wants something.
     on_change: Callable[[], None]
+    on_loss: Callable[[str], None]
 
 
 class Child:
@@ -58,7 +59,7 @@ class Child:
         self._status: int | None = None
         self._fault: str | None = None
         self._budget = 0.0
-        self._is_last = self._is_hurried = False
+        self._is_last = self._is_hurried = self._is_taken_out = False
         self._patience = Patience(peers.settings.beat_every)
         self._until_dismissed = trio.CancelScope()
         self._has_hung_up = trio.Event()
@@ -87,6 +88,7 @@ class Child:
             self.is_in_service = value
             if self.has_called_run:
                 self._was_in_service |= value
+                self._is_taken_out = not value
                 self.link.tell(type="in_service", value=value)
 
     def dismiss(self, *, is_last: bool = False, fault: str | None = None) -> None:
@@ -140,11 +142,13 @@ class Child:
         """Say what work it has lost, if there is reason to think that it has lost any."""
         if lost := self.farewell.get("lost"):
             return f"worker {self.number}: {lost}"
-        if self.was_clean or not self._was_in_service:
+        if self.was_clean or self.farewell.get("is_all_told") or not self._was_in_service:
             return None
         has_stopped_itself = WorkerPhase.STOPPING in self._history
         was_asked = WorkerPhase.DISMISSED in self._history and not has_stopped_itself
-        if self.farewell and was_asked and not self.farewell.get("has_failed_unasked"):
+        was_asked_first = was_asked and not self.farewell.get("has_failed_unasked")
+        # One that is taken out of service is asked to stop what runs under its leaders.
+        if self.farewell and (was_asked_first or self._is_taken_out):
             return f"worker {self.number} {self._explain_exit()}"
         if not self.farewell and (was_asked or has_stopped_itself):
             return f"worker {self.number} {self._explain_exit()} before it had finished its stop"
@@ -267,6 +271,8 @@ class Child:
                 self.progress, self.is_in_service = "it is stopping", False
                 self._patience.reset(self._budget + _KILL_AFTER_BUDGET)
                 peers.on_change()
+            case "lost":
+                peers.on_loss(f"worker {self.number}: {message['text']}")
             case "stopped":
                 self.farewell = message
 

@@ -25,11 +25,10 @@ from ._recycling import Recycler
 from ._release import pin
 from ._settings import Settings, WorkerFailed, count_workers, logger
 from ._shared import Shared
-from ._worker_set import WorkerSet
+from ._worker_set import LOSSES_KEPT, WorkerSet
 
 _SAME_SIGNAL_WITHIN = 0.5
 _PROGRESS_EVERY = 3.0
-_LOSSES_KEPT = 20
 _DEPLOYED = "deployed"
 _IS_STOPPING = "the master is stopping"
 
@@ -50,7 +49,7 @@ class Master(Commands):
         self._deploys = 0
         self._last_deploy: CommandResult = {}
         #: The latest of what any worker has lost.
-        self._losses: deque[str] = deque(maxlen=_LOSSES_KEPT)
+        self._losses: deque[str] = deque(maxlen=LOSSES_KEPT)
         self._signalled_at = inf
         controls = group(name="control")
         workers = Service(
@@ -222,15 +221,18 @@ class Master(Commands):
 
     async def _deploy(self) -> CommandResult:
         old = self._serving()
+        losses = deque[str]() if old is None else old.losses
+        losses.clear()
+        text, is_done = f"{_DEPLOYED} to {count_workers(self._count)}", False
         try:
             await self.app.reload(timeout=inf)  # each worker has its own start timeout
+            is_done = True
         except Unavailable:
             return {"ok": False, "text": _IS_STOPPING}
         except Exception as error:
             rest = "no worker is running" if old is None else "the old workers go on"
-            return {"ok": False, "text": f"{_why(error)}; {rest}"}
-        losses = [f"old {loss}" for loss in old.losses] if old else []
-        return _done(f"{_DEPLOYED} to {count_workers(self._count)}", losses)
+            text = f"{_why(error)}; {rest}"
+        return _result(text, [f"old {loss}" for loss in losses], is_done=is_done)
 
     async def scale(self, workers: int) -> CommandResult:
         async with self._changing:
@@ -247,7 +249,7 @@ class Master(Commands):
                 text = f"{error}; it goes on with {count_workers(before)}"
                 return {"ok": False, "text": _IS_STOPPING if self.app.token.cancelled else text}
             self._count = workers
-        return _done(f"scaled to {count_workers(workers)}", losses)
+        return _result(f"scaled to {count_workers(workers)}", losses, is_done=True)
 
     def stopped(self) -> CommandResult:
         report = self.app.report
@@ -262,8 +264,9 @@ class Master(Commands):
         return {"ok": ok, "text": "\n".join(texts)}
 
 
-def _done(text: str, losses: list[str]) -> CommandResult:
-    return {"ok": not losses, "text": text + "".join(f", but {loss}" for loss in losses)}
+def _result(text: str, losses: list[str], *, is_done: bool) -> CommandResult:
+    text += "".join(f", but {loss}" for loss in losses)
+    return {"ok": is_done and not losses, "text": text}
 
 
 def _why(error: BaseException) -> str:

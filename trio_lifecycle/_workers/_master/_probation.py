@@ -4,12 +4,15 @@ import trio
 
 from ..._base._text import one_line
 from ._child import Child
+from ._patience import Patience
 from ._phases import SetCue, SetPhase
 from ._settings import Settings
 from ._worker_set import WorkerSet
 
 _ASK_EVERY = 0.2
 _FIRST_QUESTION_AFTER = 0.05
+# This is more than the default timeout of a check.
+_NEW_ANSWER_WITHIN = 6.0
 # An old worker that is blocked must not hold up the deploy that is to cure it.
 _OLD_ANSWER_WITHIN = 0.5
 
@@ -19,6 +22,7 @@ class Probation:
         self._settings, self._new, self._old = settings, new, old
         #: What keeps its time from counting, as far as the last answers tell.
         self.delay: str | None = None
+        self._delays_end_at = trio.current_time() + settings.start_timeout
 
     async def run(self) -> None:
         """Put the new set in service, and return once it has passed, or is no longer on trial."""
@@ -31,7 +35,7 @@ class Probation:
             nursery.cancel_scope.cancel()
 
     async def _sit_out(self) -> None:
-        began = counts_from = trio.current_time()
+        counts_from = trio.current_time()
         await trio.sleep(_FIRST_QUESTION_AFTER)
         while True:
             asked_at = trio.current_time()
@@ -39,7 +43,7 @@ class Probation:
             now = trio.current_time()
             if self._new.phase is not SetPhase.ON_PROBATION:
                 return
-            if self.delay is not None and now < began + self._settings.start_timeout:
+            if self.delay is not None and asked_at < self._delays_end_at:
                 counts_from = now
                 await trio.sleep(_ASK_EVERY)
             elif asked_at < (ends_at := counts_from + self._settings.probation):
@@ -60,14 +64,31 @@ class Probation:
 
     async def _ask_new(self, child: Child, delays: list[str]) -> None:
         is_judged = self._settings.probation > 0
-        # One that is blocked or has gone gives no answer, and its set is rejected for that.
-        if (answer := await child.command("conduct", with_readiness=is_judged)) is None:
-            await trio.sleep_forever()
-        elif is_judged and answer.get("unready") and self._new.phase is SetPhase.ON_PROBATION:
-            child.dismiss(fault=f"is not ready: {answer['unready']}")
-            self._new.review()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._fail_if_silent, child)
+            answer = await child.command("conduct", with_readiness=is_judged)
+            if answer is None:  # it has gone, and its set is about to be rejected
+                await trio.sleep_forever()
+            nursery.cancel_scope.cancel()
+        assert answer is not None
+        if is_judged and answer.get("unready"):
+            self._fail(child, f"is not ready: {answer['unready']}")
+        elif is_judged and answer.get("unstarted") and trio.current_time() >= self._delays_end_at:
+            seconds = self._settings.start_timeout
+            self._fail(child, f"was not running after {seconds:g}s: {answer['unstarted']}")
         elif answer.get("delay"):
             delays.append(one_line(f"worker {child.number}: {answer['delay']}"))
+
+    async def _fail_if_silent(self, child: Child) -> None:
+        patience = Patience(self._settings.beat_every)
+        patience.reset(_NEW_ANSWER_WITHIN)
+        await patience.run_out()
+        self._fail(child, f"has not said within {_NEW_ANSWER_WITHIN:g}s that it is ready")
+
+    def _fail(self, child: Child, fault: str) -> None:
+        if self._new.phase is SetPhase.ON_PROBATION:
+            child.dismiss(fault=fault)
+            self._new.review()
 
     async def _ask_old(self, child: Child, delays: list[str]) -> None:
         with trio.move_on_after(_OLD_ANSWER_WITHIN):

@@ -1,6 +1,6 @@
 """A set of workers that run the same release. A deploy replaces one set with another."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, closing
 
@@ -27,6 +27,7 @@ from ._shared import Shared
 _BACKOFF = Backoff(0.25, maximum=15)
 # A worker that has lasted this long is replaced as if it were the first to fail.
 _RESET_AFTER = 30.0
+LOSSES_KEPT = 20
 
 
 class WorkerSet:
@@ -52,8 +53,8 @@ class WorkerSet:
         self.children: list[Child] = []
         #: The worker for which it was rejected.
         self.culprit: Child | None = None
-        #: What its workers have lost in its end.
-        self.losses: list[str] = []
+        #: The latest of what its workers have lost, since a deploy last began.
+        self.losses: deque[str] = deque(maxlen=LOSSES_KEPT)
         self._failures: Counter[int] = Counter()
         self._changed = trio.Event()
 
@@ -61,7 +62,9 @@ class WorkerSet:
     async def running(self, count: int) -> AsyncIterator[None]:
         """Launch the workers. The set must be ending by the end of the block, which awaits them."""
         with closing(Counts(count)) as counts:
-            self._peers = Peers(self._settings, self.release, self._shared, counts, self.review)
+            self._peers = Peers(
+                self._settings, self.release, self._shared, counts, self.review, self._note_loss
+            )
             async with trio.open_nursery() as self._nursery:
                 self.workers = {number: self._launch(number) for number in range(count)}
                 self.review()
@@ -163,9 +166,7 @@ class WorkerSet:
         await child.run()
         number = child.number
         if child.loss is not None:
-            self._on_loss(child.loss)
-            if self.phase in ENDING:
-                self.losses.append(child.loss)
+            self._note_loss(child.loss)
         if self.workers.get(number) is child:
             self._peers.counts.clear(number)
         if self._is_missed(child):
@@ -177,6 +178,10 @@ class WorkerSet:
         self.review()
         if self._is_missed(child):
             await self._launch_again(child)
+
+    def _note_loss(self, loss: str) -> None:
+        self.losses.append(loss)
+        self._on_loss(loss)
 
     def _is_missed(self, child: Child) -> bool:
         return self.phase in PROVEN and self.workers.get(child.number) is child
