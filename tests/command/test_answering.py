@@ -41,6 +41,18 @@ def test_a_stop_during_a_deploy_tells_of_the_old_workers_too(site):
     assert (pending()["ok"], "v1 is broken at drain" in stopping()["text"]) == (False, True)
 
 
+def test_new_workers_that_fail_alike_are_no_loss(site):
+    site.release("v1")
+    site.start("--probation", "600")
+    site.release("v2")
+    site.fail("v2", "drain")
+    pending = site.begin("reload")
+    site.expect_log("in service", 2)
+    site.fail("v2", "work", 0)
+    assert "a crash" in pending()["text"]
+    site.stop()
+
+
 def test_a_deploy_may_move_the_control_socket_that_asked_for_it(site):
     site.release("v1")
     site.start(workers=1)

@@ -54,6 +54,8 @@ class Child:
         #: Why it should be recycled, and no sooner than when.
         self.wear: str | None = None
         self.recycle_at = -inf
+        #: Its set has failed, so a failure of its own is only more of the same, and no loss.
+        self.is_rejected = False
         #: The last message that it sent, which has its report.
         self.farewell: Message = {}
         self._status: int | None = None
@@ -148,7 +150,7 @@ class Child:
         was_asked = WorkerPhase.DISMISSED in self._history and not has_stopped_itself
         was_asked_first = was_asked and not self.farewell.get("has_failed_unasked")
         # One that is taken out of service is asked to stop what runs under its leaders.
-        if self.farewell and (was_asked_first or self._is_taken_out):
+        if self.farewell and (was_asked_first or self._is_taken_out) and not self.is_rejected:
             return f"worker {self.number} {self._explain_exit()}"
         if not self.farewell and (was_asked or has_stopped_itself):
             return f"worker {self.number} {self._explain_exit()} before it had finished its stop"

@@ -85,6 +85,8 @@ class WorkerSet:
     def reject(self, culprit: Child) -> None:
         """Put the old set back, and stop this one, in one step."""
         self.culprit = culprit
+        for child in self.children:
+            child.is_rejected = True
         if self.old is not None and self.phase is SetPhase.ON_PROBATION:
             self.old.move(SetCue.PUT_IN)
         self.move(SetCue.FAIL)
