@@ -35,6 +35,7 @@ def test_scaling_fails_no_request_and_outlasts_a_deploy(site):
             site.expect_serving("v1")
         assert site.begin("reload")()["text"] == "deployed to 2 workers"
     assert site.pids("closed") == site.pids("start", "v1")
+    assert [event.detail for event in site.events("in-service-at-turn")] == ["False"] * 3
     site.stop()
 
 

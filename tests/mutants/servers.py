@@ -58,7 +58,7 @@ MUTANTS = [
            "command/test_in_service takes_over"),
     Mutant("a replaced worker is out of service", "_workers/_worker",
            "self._is_replaced or not self._is_put_in_service", "not self._is_put_in_service",
-           "command/test_in_service takes_over"),
+           "command/test_operating scaling_fails"),
     Mutant("a reload in a worker that waits keeps the socket", "adapters/_listen/_listeners",
            "return bool(others)", "pass", "command/test_in_service reloads"),
     Mutant("a master's SIGTERM is no second signal", "_program/_run",

@@ -1,5 +1,6 @@
 from math import inf
 
+import outcome
 import pytest
 import trio
 import trio.lowlevel
@@ -265,6 +266,25 @@ class TestThroughChanges:
             await app.reload()
             await trio.sleep_until(12)
         assert calls == [0, 1, 10, 11]
+
+    @explored(5)
+    async def test_a_reload_that_fails_leaves_the_pace_alone(self):
+        calls, paces = Calls(), iter([10, 1])
+
+        async def host(task_status):
+            async with tl.lifecycle(tl.periodic(calls.tick, every=(every := next(paces)))):
+                if every == 1:
+                    await trio.sleep(1)
+                    await fail()
+                task_status.started()
+                await trio.sleep_forever()
+
+        async with tl.lifecycle(tl.Service(host, reloadable=True)) as app:
+            await trio.sleep(2)
+            failure = await outcome.acapture(app.reload)
+            await trio.sleep_until(25)
+        assert isinstance(failure, outcome.Error)
+        assert calls == [0, 10, 20]
 
     def test_a_shutdown_at_any_step_is_clean(self):
         def make():
