@@ -234,6 +234,8 @@ def deploy_under_load(server, protocol):
             wait_until((server.folder / "failures").exists, "the failure", LONGEST_DEPLOY)
             time.sleep(AFTER_BROKEN)
             failed_at = float((server.folder / "failures").read_text().split()[0])
+            if answers[-1].release != DEPLOYS:  # an old worker may only have been slow to go
+                return None
             old = [each.ended for each in answers[:] if each.release == DEPLOYS]
             return min((ended - failed_at for ended in old if ended > failed_at), default=None)
 

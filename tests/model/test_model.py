@@ -50,6 +50,13 @@ def test_a_pause_of_the_master_at_any_step_of_a_launch_fails_no_deploy(steps):
     play(master_cases.Program(calls=calls))
 
 
+def test_an_old_workers_replacement_that_cannot_start_in_a_deploy_is_no_loss():
+    script = master_cases.Script
+    first = script(fault="stops itself", fault_time=0.55)
+    scripts = first, script(0.25, 0.25), script(start_time=0.25, fault="fails to start")
+    play(master_cases.Program(scripts=scripts, calls=(master_cases.Call("reload", 0.5),)))
+
+
 @pytest.mark.parametrize("hang_time", [0, 50])
 def test_a_bare_service_takes_the_fast_path(hang_time):
     bare = Script("s1", token=False, graceful=False, hang_time=hang_time)

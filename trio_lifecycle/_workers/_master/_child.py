@@ -90,7 +90,7 @@ class Child:
             self.is_in_service = value
             if self.has_called_run:
                 self._was_in_service |= value
-                self._is_taken_out = not value
+                self._is_taken_out = self.is_running and not value
                 self.link.tell(type="in_service", value=value)
 
     def dismiss(self, *, is_last: bool = False, fault: str | None = None) -> None:
