@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -83,11 +84,12 @@ def redis(tmp_path):
 def free_ports():
     """Return ports for the API, the probes and the metrics, with the one after the last free."""
     while True:
-        ports = demo.free_ports(3)
-        with suppress(OSError, OverflowError):
-            ThreadingHTTPServer(("127.0.0.1", ports[2] + 1), Receive).server_close()
-            if ports[2] + 1 not in ports:
-                return ports
+        # Below the range from which the system gives ports to the clients of other tests.
+        metrics = 20_000 + 2 * secrets.randbelow(6_000)
+        with suppress(OSError):
+            for port in metrics, metrics + 1:
+                ThreadingHTTPServer(("127.0.0.1", port), Receive).server_close()
+            return *demo.free_ports(2), metrics
 
 
 class Gateway:
