@@ -243,7 +243,7 @@ MUTANTS = [
     Mutant("a finished main service waits for its users", "_engine/_run",
            " or is_closed_by_callback", "", "model/test_model finished"),
     Mutant("what a dropped candidate had taken is lost", "_engine/_losses",
-           "if is_on_trial and", "if False and", "model/test_model dropped"),
+           "if run.runner.is_on_trial and", "if False and", "model/test_model dropped"),
     Mutant("ends that close at once in an abort", "_engine/_backlog",
            " or self._is_in_an_abort", "", "model/test_model two_ends_close"),
     Mutant("a restart that finds half a job", "_engine/_runner",

@@ -93,7 +93,7 @@ class ServiceContext:
     @property
     def is_candidate(self) -> bool:
         """Whether it is a new run beside an old one, or is inside such, and has not taken over."""
-        return any(each.was_never_current for each in self._runner.lineage())
+        return self._runner.is_on_trial
 
     @property
     def will_run_again(self) -> bool:

@@ -326,9 +326,8 @@ def _interrupt(run: Run, loss: Loss) -> None:
     lifecycle = run.runner.lifecycle
     if held := _held_by(run):
         pass_down(held, interruption(loss, lifecycle.now()))
-        is_on_trial = any(each.was_never_current for each in run.runner.lineage())
         # A candidate's losses are dropped with it, but the items that it has taken stay gone.
-        if is_on_trial and any(each.backlogs for each in held):
+        if run.runner.is_on_trial and any(each.backlogs for each in held):
             note(lifecycle.root, loss._replace(name=lifecycle.record.prefix + loss.name))
 
 

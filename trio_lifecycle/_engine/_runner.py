@@ -83,7 +83,7 @@ class Runner:
         #: If set, its errors and losses are a change's business, and go here and not in the report.
         self.account: Account | None = None
         self.probers = tuple(Prober(lifecycle, c, self) for c in spec.checks) if spec.checks else ()
-        #: The interval checks whose latest result, if they have one, is an error.
+        #: The interval checks that have no result yet, or whose latest is an error.
         self.doubting = {p for p in self.probers if p.check.interval} if spec.checks else None
         self.context: ServiceContext | None = None
         self.cleanups: tuple[Cleanup, ...] = ()
@@ -122,6 +122,11 @@ class Runner:
     @property
     def was_never_current(self) -> bool:
         return self.machine.role in NEVER_CURRENT
+
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether it, or a host around it, is a new run that has not taken over."""
+        return any(each.was_never_current for each in self.lineage())
 
     @property
     def is_leaving(self) -> bool:

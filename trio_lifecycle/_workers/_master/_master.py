@@ -19,6 +19,7 @@ from ...adapters import systemd
 from ...adapters._control import serve_commands
 from .._commands import CommandResult, Commands, status_result
 from . import _status
+from ._child import Child
 from ._phases import SERVING, SetCue, SetPhase
 from ._probation import Probation
 from ._recycling import Recycler
@@ -81,6 +82,9 @@ class Master(Commands):
 
     def _serving(self) -> WorkerSet | None:
         return next((each for each in self._sets if each.phase in SERVING), None)
+
+    def _children(self) -> list[Child]:
+        return [child for each in self._sets for child in each.children]
 
     async def _run_set(
         self, controls: Group, task_status: trio.TaskStatus[None], stop_token: StopToken
@@ -148,7 +152,7 @@ class Master(Commands):
             self._errands.start_soon(self.reload)
         elif number == signal.SIGUSR1:
             logger.info("has its workers reopen their log files")
-            for child in (child for each in self._sets for child in each.children):
+            for child in self._children():
                 if child.has_called_run:
                     child.link.tell(type="reopen_logs")
         elif self._signalled_at == inf:
@@ -159,7 +163,7 @@ class Master(Commands):
             self.app.stop(name)
         elif now > self._signalled_at + _SAME_SIGNAL_WITHIN:
             logger.warning("a second signal (%s) ends the workers' budgets", name)
-            for child in (child for each in self._sets for child in each.children):
+            for child in self._children():
                 child.hurry()
 
     async def _narrate(self) -> None:
